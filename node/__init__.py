@@ -1,0 +1,1 @@
+"""The programs: the worker, the coordinator and the command line."""
