@@ -1,0 +1,109 @@
+"""Running a Hugging Face tokenizer over documents of any length in bounded memory."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import tokenizers
+
+from node.corpus.documents import Document
+from protocol.errors import SwarmError
+from protocol.shards import MAX_BLOB_BYTES, Tokens, token_dtype
+
+CHUNK_CHARACTERS = 2**14
+
+_BATCH_CHARACTERS = 2**18
+_LEAD_CHARACTERS = 64
+_MAX_VOCAB = 2**24
+_END_MARKS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+# The last place where tokenizers start a new token, surest first: between words, or else where a word ends.
+_CUTS = (re.compile(r".*[^\W_](?= \S)", re.DOTALL), re.compile(r".*[^\W_](?=[\s,.;，。、；])", re.DOTALL))
+
+
+class _Chunk(NamedTuple):
+    lead: str
+    """The end of the chunk before. Some tokenizers treat the start of their input specially, so they start here."""
+    text: str
+    ends_document: bool
+
+
+class SubwordTokenizer:
+    def __init__(self, name: str, definition: str) -> None:
+        """Raises ValueError if `definition` is not a tokenizer.json that a run can use."""
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # The library raises nothing narrower.
+            raise ValueError(_one_line(error)) from error
+        # Settings saved for a model's inputs would drop text, add tokens or vary from run to run.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        if isinstance(self._tokenizer.model, tokenizers.models.BPE):
+            self._tokenizer.model.dropout = None
+        ids: dict[str, int] = self._tokenizer.get_vocab()
+        self.name = name
+        self.vocab = max(ids.values(), default=-1) + 1
+        self.definition: bytes = self._tokenizer.to_str().encode()
+        if not 0 < self.vocab <= _MAX_VOCAB:
+            raise ValueError(f"its vocabulary has {self.vocab:,} ids")
+        if len(self.definition) > MAX_BLOB_BYTES:
+            raise ValueError(f"it is larger than the {MAX_BLOB_BYTES // 2**20} MiB that peers accept")
+        added = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
+        self._end = [ids[mark] for mark in _END_MARKS if mark in added][:1]
+
+    def encode(self, documents: Iterable[Document]) -> Iterator[Tokens]:
+        batch: list[_Chunk] = []
+        size = 0
+        for document in documents:
+            for chunk in _chunks(document):
+                batch.append(chunk)
+                # Each chunk has a cost of its own, which matters when records are tiny.
+                size += len(chunk.text) + _LEAD_CHARACTERS
+                if size >= _BATCH_CHARACTERS:
+                    yield self._encode_batch(batch)
+                    batch, size = [], 0
+        yield self._encode_batch(batch)
+
+    def _encode_batch(self, batch: list[_Chunk]) -> Tokens:
+        tokens: list[int] = []
+        for chunk, ids in zip(batch, self._ids([chunk.lead + chunk.text for chunk in batch]), strict=True):
+            if chunk.lead:
+                [lead] = self._ids([chunk.lead])
+                # If a token spans the cut, the chunk stands alone: its first ids differ, but no text is lost.
+                ids = ids[len(lead) :] if ids[: len(lead)] == lead else self._ids([chunk.text])[0]
+            tokens += ids
+            if chunk.ends_document:
+                tokens += self._end
+        return np.array(tokens, token_dtype(self.vocab))
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        try:
+            return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:  # The library raises nothing narrower.
+            raise SwarmError(
+                f'tokenizer {self.name} cannot encode this text ({_one_line(error)}); choose another, or "bytes"'
+            ) from error
+
+
+def _chunks(document: Document) -> Iterator[_Chunk]:
+    """Cuts depend on the text alone, not on the pieces it came in, so every encoding of a file gives the same ids."""
+    lead = rest = ""
+    for piece in document:
+        rest += piece
+        while len(rest) > CHUNK_CHARACTERS:
+            cut = _find_cut(rest)
+            yield _Chunk(lead, rest[:cut], ends_document=False)
+            lead, rest = rest[:cut][-_LEAD_CHARACTERS:], rest[cut:]
+    if rest:
+        yield _Chunk(lead, rest, ends_document=True)
+
+
+def _find_cut(text: str) -> int:
+    for pattern in _CUTS:
+        if found := pattern.match(text, CHUNK_CHARACTERS // 2, CHUNK_CHARACTERS):
+            return found.end()
+    return CHUNK_CHARACTERS
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:120]

@@ -1,0 +1,80 @@
+"""Finding the tokenizer that the user named: bytes, a tokenizer.json, or a name on the Hugging Face Hub."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from node.corpus.documents import Document
+from node.corpus.text import read_text
+from protocol.errors import SwarmError
+from protocol.shards import Tokens
+
+_FILE_NAME = "tokenizer.json"
+_MAX_FILE_BYTES = 2**27
+# The Hub redirects the old short name, but its mirrors do not.
+_ALIASES = {"gpt2": "openai-community/gpt2"}
+_CHOICES = f'use "bytes", a {_FILE_NAME} file, or a Hugging Face name such as gpt2'
+
+
+class Tokenizer(Protocol):
+    name: str
+    vocab: int
+    definition: bytes
+    """What a peer needs to rebuild the tokenizer. Empty if there is nothing to it."""
+
+    def encode(self, documents: Iterable[Document]) -> Iterator[Tokens]: ...
+
+
+class ByteTokenizer:
+    name = "bytes"
+    vocab = 256
+    definition = b""
+
+    def encode(self, documents: Iterable[Document]) -> Iterator[Tokens]:
+        for document in documents:
+            for piece in document:
+                yield np.frombuffer(piece.encode(), np.uint8)
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    if name == ByteTokenizer.name:
+        return ByteTokenizer()
+    # Imported late, since a run on bytes needs none of it.
+    from node.corpus.subwords import SubwordTokenizer
+
+    if not name.strip():
+        raise SwarmError(f"the tokenizer's name is empty; {_CHOICES}")
+    # os.path answers False where pathlib raises, as for a name that is too long.
+    if os.path.exists(name) or name.startswith((".", "/", "~")) or name.lower().endswith(".json"):  # noqa: PTH110
+        path = Path(os.path.expanduser(name))  # noqa: PTH111
+        if os.path.isdir(path):  # noqa: PTH112
+            path /= _FILE_NAME
+        if not os.path.exists(path):  # noqa: PTH110
+            raise SwarmError(f"tokenizer {path} does not exist; {_CHOICES}")
+        name = path.name
+    else:
+        path = _download(name)
+    definition = read_text(path, max_bytes=_MAX_FILE_BYTES)
+    try:
+        return SubwordTokenizer(name, definition)
+    except ValueError as error:
+        raise SwarmError(f"{path} is not a usable tokenizer ({error}); {_CHOICES}") from error
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(_ALIASES.get(name, name), _FILE_NAME))
+    except errors.GatedRepoError as error:
+        raise SwarmError(f"tokenizer {name!r} is gated; accept its terms on Hugging Face and set HF_TOKEN") from error
+    except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
+        raise SwarmError(f"tokenizer {name!r} is neither a file nor a Hugging Face model; {_CHOICES}") from error
+    except Exception as error:  # The Hub's client lets its HTTP library's errors through, and that library varies.
+        raise SwarmError(
+            f"cannot fetch {_FILE_NAME} of {name!r} from Hugging Face ({type(error).__name__}); "
+            f"check the name and the connection, or {_CHOICES}"
+        ) from error
