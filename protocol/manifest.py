@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from protocol.identity import Statement
 from protocol.record import Amount, Count, Name, Record, Sha256
 
 MANIFEST_FORMAT = 1
@@ -101,7 +102,9 @@ class RotationConfig(Record):
         return self
 
 
-class Manifest(Record):
+class Manifest(Statement):
+    purpose = "manifest"
+
     format: int = MANIFEST_FORMAT
     protocol: int = PROTOCOL_VERSION
     name: Name = "run"

@@ -1,0 +1,171 @@
+"""Sparse averaging between pairs of replicas, in the background (after AsyncMesh, arXiv 2601.22442).
+
+A round is an offer, an answer, and one share in each direction. Each side locks the part and takes its snapshot when
+it makes or accepts the offer, and applies the average when the other's share arrives. A step never waits for it.
+"""
+
+import math
+import random
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from protocol.codec import decode, encode, encoded_bytes
+from protocol.errors import BadFrame
+from protocol.framing import Frame
+from protocol.manifest import Manifest
+from protocol.messages import Answer, Offer, Share
+from protocol.partition import Partition
+from protocol.trainer import Trainer
+
+ROUND_TIMEOUT_S = 600.0
+_RATE_STEPS = 32
+
+
+def correction_rate(correction: str, rounds: int, run_share: float) -> float:
+    """λ. Under `ema` it is 0.5 for 1,000 rounds, and then follows a cosine over the run, down to 0.01."""
+    if correction != "ema":
+        return 1.0 if correction == "delta" else 0.0
+    return 0.5 if rounds < 1000 else 0.01 + 0.49 * (1 + math.cos(math.pi * min(run_share, 1))) / 2
+
+
+def corrected(average: Tensor, snapshot: Tensor, current: Tensor, drift: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+    """e ← (1 − λ) e + λ (w − s) and w ← a + e: the old average, plus an estimate of the progress since."""
+    drift = drift.lerp(current - snapshot, rate)
+    return average + drift, drift
+
+
+@dataclass
+class _Round:
+    id: int
+    peer: str
+    snapshot: Tensor
+    weight: float
+    step: int
+    opened_at: float
+    sent: bytes | None = None
+
+
+class Averager:
+    def __init__(self, manifest: Manifest, trainer: Trainer, seed: int, *, newcomer: bool = False) -> None:
+        self.outbox: list[tuple[str, Frame]] = []
+        self.rounds = 0
+        self.enabled = True
+        self._manifest, self._config, self._trainer = manifest, manifest.averaging, trainer
+        self._partition = Partition(trainer.model.params, self._config.parts, manifest.seed)
+        sizes = [len(self._partition.gather(trainer.weights, part)) for part in range(self._config.parts)]
+        self.share_bytes = encoded_bytes(self._config.codec, 1, max(sizes))
+        self._drift = torch.zeros_like(trainer.weights)
+        self._random = random.Random(seed)
+        self._partners: list[str] = []
+        self._open: dict[int, _Round] = {}
+        self._oldest_first = [part for part, size in enumerate(sizes) if size]
+        self._behind = set(self._oldest_first) if newcomer else set()
+        """Parts that have not been averaged since this copy was downloaded or restored. They have no weight."""
+        self._credit = 0.0
+        self._recent: deque[tuple[float, int]] = deque(maxlen=_RATE_STEPS)
+
+    @property
+    def drained(self) -> bool:
+        return not self._open
+
+    def set_partners(self, peers: Collection[str]) -> None:
+        self._partners = sorted(peers)
+
+    def weight(self, now: float) -> float:
+        """Microbatches a second over the last steps: a replica counts by how much it has seen lately."""
+        if not self._recent or now <= self._recent[0][0]:
+            return 0.0
+        since, microbatches = self._recent[0]
+        return (self._trainer.microbatches - microbatches) / (now - since)
+
+    def stepped(self, now: float) -> None:
+        """Each step earns `rounds_per_step`, and any round costs one, whoever offered it. So traffic is per node."""
+        self._recent.append((now, self._trainer.microbatches))
+        self._credit = min(self._credit + self._config.rounds_per_step, max(self._config.rounds_per_step, 2.0))
+        self.tick(now)
+        if not self._partners:
+            # With nobody to catch up with, this copy is the stage.
+            self._behind.discard(next(iter(self._behind), -1))
+        while self.enabled and self._partners and self._credit >= 1:
+            part = next((part for part in self._oldest_first if part not in self._open), None)
+            if part is None:
+                return
+            opened = self._lock(part, self._random.getrandbits(31), self._random.choice(self._partners), now)
+            self.outbox.append((opened.peer, Frame(Offer(round=opened.id, part=part))))
+
+    def receive(self, peer: str, frame: Frame, now: float) -> None:
+        message = frame.message
+        if not isinstance(message, Offer | Answer | Share) or message.part not in self._oldest_first:
+            raise BadFrame("unsolicited", message.kind)
+        part, opened = message.part, self._open.get(message.part)
+        if isinstance(message, Offer):
+            self._on_offer(peer, message, now)
+        elif opened is None or (opened.peer, opened.id) != (peer, message.round):
+            return  # Most likely a round that we gave up on; its sender did nothing wrong.
+        elif isinstance(message, Share):
+            self._apply(part, opened, message.weight, frame.payload)
+        elif message.accepted:
+            self._share(part, opened)
+        elif opened.sent is None:
+            del self._open[part]
+            self._credit += 1
+
+    def lost(self, peer: str) -> None:
+        self._open = {part: opened for part, opened in self._open.items() if opened.peer != peer}
+
+    def tick(self, now: float) -> None:
+        """Gives up on late rounds: an average that old would undo more than it mends."""
+        oldest_step = self._trainer.optimizer.steps - self._config.max_delay_steps
+        self._open = {
+            part: opened
+            for part, opened in self._open.items()
+            if opened.step >= oldest_step and now - opened.opened_at < ROUND_TIMEOUT_S
+        }
+
+    def _on_offer(self, peer: str, offer: Offer, now: float) -> None:
+        opened = self._open.get(offer.part)
+        if opened is not None and opened.peer == peer and opened.sent is None:
+            # Two offers of one part crossed, so each side takes the other's as a yes.
+            opened.id = min(opened.id, offer.round)
+            self._share(offer.part, opened)
+            return
+        accepted = self.enabled and opened is None
+        self.outbox.append((peer, Frame(Answer(round=offer.round, part=offer.part, accepted=accepted))))
+        if accepted:
+            self._share(offer.part, self._lock(offer.part, offer.round, peer, now))
+
+    def _lock(self, part: int, round_id: int, peer: str, now: float) -> _Round:
+        self._credit = max(self._credit - 1, -self._config.parts)
+        snapshot = self._partition.gather(self._trainer.weights, part)
+        weight = 0.0 if part in self._behind else self.weight(now) or 1e-9
+        self._open[part] = _Round(round_id, peer, snapshot, weight, self._trainer.optimizer.steps, now)
+        return self._open[part]
+
+    def _share(self, part: int, opened: _Round) -> None:
+        if opened.sent is None:
+            opened.sent = encode(self._config.codec, opened.snapshot.unsqueeze(0))
+            self.outbox.append((opened.peer, Frame(Share(round=opened.id, part=part, weight=opened.weight), opened.sent)))
+
+    def _apply(self, part: int, opened: _Round, their_weight: float, payload: bytes) -> None:
+        if opened.sent is None:
+            raise BadFrame("unsolicited", "a share came before its answer")
+        del self._open[part]
+        snapshot, weights = opened.snapshot, self._trainer.weights
+        # Both sides use the difference of the two rounded shares, so that rounding cannot move the pair's mean.
+        theirs, ours = (decode(self._config.codec, data, 1, len(snapshot))[0] for data in (payload, opened.sent))
+        total = opened.weight + their_weight
+        average = snapshot.add((theirs - ours).to(snapshot.device), alpha=their_weight / total if total else 0.5)
+        rate = correction_rate(self._config.correction, self.rounds, self._trainer.run_tokens / self._manifest.tokens)
+        current, drift = self._partition.gather(weights, part), self._partition.gather(self._drift, part)
+        values, drift = corrected(average, snapshot, current, drift, rate)
+        self._partition.scatter(weights, part, values)
+        self._partition.scatter(self._drift, part, drift)
+        self._trainer.weights_changed()
+        self._behind.discard(part)
+        self._oldest_first.remove(part)
+        self._oldest_first.append(part)
+        self.rounds += 1

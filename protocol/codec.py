@@ -1,0 +1,66 @@
+"""Tensors as little-endian bytes. The integer codecs send one bf16 scale for each row, then the rows' levels."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from protocol.errors import BadFrame
+from protocol.manifest import CodecName
+
+_FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_LEVELS = {"int8": 127, "int4": 7}
+_LIMIT = 1e37
+"""Larger values are sent as this one, so that rounding can never turn a finite value into an infinite one."""
+
+
+def encoded_bytes(codec: CodecName, rows: int, width: int) -> int:
+    return rows * {"fp32": 4 * width, "bf16": 2 * width, "int8": 2 + width, "int4": 2 + (width + 1) // 2}[codec]
+
+
+def encode(codec: CodecName, values: Tensor, dither: torch.Generator | None = None) -> bytes:
+    """Encode values (rows, width). With `dither`, the integer codecs round up or down at random, without bias."""
+    values = values.detach().float()
+    peaks = values.abs().amax(-1, keepdim=True)
+    if not peaks.isfinite().all():
+        raise FloatingPointError("cannot encode a value that is not finite")
+    if codec == "fp32":
+        return _to_bytes(values)
+    values = values.clamp(-_LIMIT, _LIMIT)
+    if codec == "bf16":
+        return _to_bytes(values.bfloat16())
+    top = _LEVELS[codec]
+    # Lifted by bf16's largest rounding error, so that the row's peak is never clipped.
+    scales = (peaks.clamp(1e-35, _LIMIT) * ((1 + 2**-8) / top)).bfloat16()
+    scaled = values / scales
+    if dither is None:
+        rounded = scaled.round()
+    else:
+        rounded = (scaled + torch.rand(scaled.shape, generator=dither, device=scaled.device)).floor()
+    levels = rounded.clamp(-top, top)
+    if codec == "int8":
+        return _to_bytes(scales) + _to_bytes(levels.to(torch.int8))
+    nibbles = F.pad(levels + 8, (0, levels.shape[-1] % 2)).to(torch.uint8)
+    return _to_bytes(scales) + _to_bytes(nibbles[:, 0::2] | nibbles[:, 1::2] << 4)
+
+
+def decode(codec: CodecName, data: bytes, rows: int, width: int) -> Tensor:
+    """Finite fp32 values (rows, width), on the CPU."""
+    if len(data) != (expected := encoded_bytes(codec, rows, width)):
+        raise BadFrame("misshapen", f"{len(data)} bytes where {expected} were expected")
+    raw = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    if codec in _FLOATS:
+        values = raw.view(_FLOATS[codec]).view(rows, width).float()
+    else:
+        scales, body = raw[: 2 * rows].view(torch.bfloat16), raw[2 * rows :].view(rows, -1)
+        if codec == "int8":
+            levels = body.view(torch.int8).float()
+        else:
+            levels = torch.stack([body & 15, body >> 4], dim=-1).flatten(1)[:, :width].float() - 8
+        values = levels * scales.float().unsqueeze(1)
+    if not values.abs().amax().isfinite():
+        raise BadFrame("non_finite")
+    return values
+
+
+def _to_bytes(tensor: Tensor) -> bytes:
+    return tensor.reshape(-1).view(torch.uint8).cpu().numpy().tobytes()

@@ -1,0 +1,130 @@
+"""Which parameters each stage holds, and what it costs. Shapes only, so that planning needs no torch."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from protocol.manifest import Manifest, ModelConfig
+
+_LARGE_VOCAB = 4096
+_DEFAULT_ANCHOR_RANK = 64
+
+
+@dataclass(frozen=True)
+class Param:
+    name: str
+    shape: tuple[int, ...]
+    role: Literal["matrix", "table", "gain", "projection"]
+    """Decides the optimiser. A projection is (width, rank): its rows are the vectors that a rotation acts on."""
+    std: float = 0.0
+    """Of a matrix or table at the start. Gains start at one, and projections orthonormal."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def layers_of(manifest: Manifest, stage: int) -> range:
+    """The blocks of `stage`, cut so that the dearest stage is as cheap as can be. The head counts as work."""
+    model = manifest.model
+    counts = [1] * (manifest.stages - 1) + [0]
+    costs = [count * _block_cost(model) for count in counts]
+    costs[-1] += model.vocab * model.width
+    for _ in range(model.layers - sum(counts)):
+        cheapest = costs.index(min(costs))
+        counts[cheapest] += 1
+        costs[cheapest] += _block_cost(model)
+    first = sum(counts[:stage])
+    return range(first, first + counts[stage])
+
+
+def stage_cost(manifest: Manifest, stage: int) -> int:
+    """Multiply-adds for one token in the forward pass."""
+    model = manifest.model
+    head = model.vocab * model.width if stage == manifest.stages - 1 else 0
+    return len(layers_of(manifest, stage)) * _block_cost(model) + head
+
+
+def stage_params(manifest: Manifest, stage: int) -> tuple[Param, ...]:
+    model = manifest.model
+    last = stage == manifest.stages - 1
+    written = manifest.boundary.rank if manifest.boundary.kind == "subspace" and not last else model.width
+    params = _boundary_params(manifest, stage)
+    for layer in layers_of(manifest, stage):
+        params += _block_params(model, f"layers.{layer}", written)
+    if last:
+        params += [
+            Param("norm", (model.width,), "gain"),
+            Param("head", (model.vocab, model.width), "table", _fan_in_std(model.width)),
+        ]
+    return tuple(params)
+
+
+def moment_of(manifest: Manifest, param: Param) -> Param:
+    """The shape of the optimiser's second moment for `param`.
+
+    Muon keeps none. A projection keeps one value a row: a rotation leaves a row's mean square as it is.
+    """
+    if param.role == "matrix" and manifest.optimizer.kind == "muon":
+        return replace(param, shape=(0,))
+    return replace(param, shape=(param.shape[0], 1)) if param.role == "projection" else param
+
+
+def state_sizes(manifest: Manifest, stage: int) -> dict[str, int]:
+    """The flat fp32 tensors that a node needs to take up a stage, in the order in which they are sent."""
+    params = stage_params(manifest, stage)
+    size = sum(param.size for param in params)
+    return {"weights": size, "momentum": size, "variance": sum(moment_of(manifest, param).size for param in params)}
+
+
+def memory_bytes(manifest: Manifest, stage: int) -> int:
+    """An estimate of the tensors that a node of `stage` holds at its peak, when it computes in bf16."""
+    model = manifest.model
+    # Five fp32 copies (weights, gradient, momentum, last update, drift) and up to three in bf16.
+    weights = sum(param.size * (26 if param.role == "matrix" else 30) for param in stage_params(manifest, stage))
+    per_token = len(layers_of(manifest, stage)) * (22 * model.width + 8 * model.hidden_width)
+    if stage == manifest.stages - 1:
+        return weights + manifest.microbatch_tokens * (per_token + 14 * model.vocab)
+    return weights + manifest.window_of(stage) * manifest.microbatch_tokens * per_token
+
+
+def _fan_in_std(fan_in: int) -> float:
+    return 1 / math.sqrt(3 * fan_in)
+
+
+def _block_cost(model: ModelConfig) -> int:
+    matrices = sum(param.size for param in _block_params(model, "", model.width) if param.role == "matrix")
+    return matrices + model.context * model.width
+
+
+def _block_params(model: ModelConfig, prefix: str, written: int) -> list[Param]:
+    """`written` is the width of what the block adds to the residual stream."""
+    width, hidden = model.width, model.hidden_width
+    qkv = (model.heads + 2 * model.kv_heads) * model.head_width
+    return [
+        Param(f"{prefix}.attention_norm", (width,), "gain"),
+        Param(f"{prefix}.qkv", (qkv, width), "matrix", _fan_in_std(width)),
+        Param(f"{prefix}.out", (written, width), "matrix", _fan_in_std(width)),
+        Param(f"{prefix}.mlp_norm", (width,), "gain"),
+        Param(f"{prefix}.gate_up", (2 * hidden, width), "matrix", _fan_in_std(width)),
+        Param(f"{prefix}.down", (written, hidden), "matrix", _fan_in_std(hidden)),
+    ]
+
+
+def _boundary_params(manifest: Manifest, stage: int) -> list[Param]:
+    boundary, vocab, width = manifest.boundary, manifest.model.vocab, manifest.model.width
+    last = stage == manifest.stages - 1
+    params = []
+    if stage == 0:
+        params.append(Param("embedding", (vocab, boundary.rank if boundary.kind == "subspace" else width), "table", 1))
+    if boundary.kind != "learned":
+        return params
+    if stage > 0:
+        rank = boundary.anchor_rank or (_DEFAULT_ANCHOR_RANK if vocab > _LARGE_VOCAB else width)
+        params.append(Param(f"stages.{stage}.anchor", (vocab, min(rank, width)), "table", 1))
+        if rank < width:
+            params.append(Param(f"stages.{stage}.anchor_up", (rank, width), "table", 1 / math.sqrt(rank)))
+        params.append(Param(f"stages.{stage}.decoder", (width, boundary.rank), "projection"))
+    if not last:
+        params.append(Param(f"stages.{stage}.encoder", (width, boundary.rank), "projection"))
+    return params

@@ -1,0 +1,70 @@
+"""One stage of a Llama-style decoder, as a function of weights that the caller owns."""
+
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from protocol.boundary import make_boundary
+from protocol.layout import Param, layers_of, stage_params
+from protocol.manifest import Manifest
+from protocol.weights import Weights
+
+
+class Stage(Protocol):
+    """All that training knows of a model."""
+
+    params: tuple[Param, ...]
+    device: torch.device
+
+    def __call__(self, weights: Weights, z: Tensor | None, tokens: Tensor) -> Tensor:
+        """From z (rows, context, rank) and tokens (rows, context + 1): the next z, or the last stage's mean loss."""
+
+
+class DecoderStage:
+    def __init__(self, manifest: Manifest, stage: int, device: torch.device) -> None:
+        self.params = stage_params(manifest, stage)
+        self.device = device
+        self.boundary = make_boundary(manifest, stage, device)
+        self._model = model = manifest.model
+        self._layers = layers_of(manifest, stage)
+        self._last = stage == manifest.stages - 1
+        frequencies = model.rope_theta ** (-torch.arange(0, model.head_width, 2) / model.head_width)
+        angles = torch.outer(torch.arange(model.context), frequencies).to(device)
+        self._cos = torch.cat([angles.cos(), angles.cos()], dim=-1)
+        self._sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
+
+    def __call__(self, weights: Weights, z: Tensor | None, tokens: Tensor) -> Tensor:
+        x, anchor = self.boundary.enter(weights, z, tokens[:, :-1])
+        x = self.blocks(weights, x)
+        if not self._last:
+            return self.boundary.leave(weights, x, anchor)
+        logits = F.linear(self._norm(x, weights["norm"]), weights["head"])
+        return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+    def blocks(self, weights: Weights, x: Tensor) -> Tensor:
+        for layer in self._layers:
+            x = x + self.boundary.write(self._attention(weights, f"layers.{layer}", x))
+            x = x + self.boundary.write(self._mlp(weights, f"layers.{layer}", x))
+        return x
+
+    def _norm(self, x: Tensor, gain: Tensor) -> Tensor:
+        return F.rms_norm(x, gain.shape, gain.to(x.dtype), self._model.norm_eps)
+
+    def _attention(self, weights: Weights, layer: str, x: Tensor) -> Tensor:
+        heads, kv_heads = self._model.heads, self._model.kv_heads
+        qkv = F.linear(self._norm(x, weights[f"{layer}.attention_norm"]), weights[f"{layer}.qkv"])
+        qk, v = qkv.unflatten(-1, (-1, self._model.head_width)).transpose(1, 2).split([heads + kv_heads, kv_heads], 1)
+        q, k = self._rotary(qk).split([heads, kv_heads], 1)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=heads != kv_heads)
+        return F.linear(mixed.transpose(1, 2).flatten(2), weights[f"{layer}.out"])
+
+    def _rotary(self, x: Tensor) -> Tensor:
+        """Turns the pairs (i, i + head_width / 2) of x (rows, heads, context, head_width) by their position."""
+        length = x.shape[-2]
+        return (x * self._cos[:length] + x.roll(x.shape[-1] // 2, -1) * self._sin[:length]).to(x.dtype)
+
+    def _mlp(self, weights: Weights, layer: str, x: Tensor) -> Tensor:
+        gate, up = F.linear(self._norm(x, weights[f"{layer}.mlp_norm"]), weights[f"{layer}.gate_up"]).chunk(2, -1)
+        return F.linear(F.silu(gate) * up, weights[f"{layer}.down"])

@@ -1,0 +1,104 @@
+"""Muon for the blocks' matrices and NAdam for the rest, in a form that commutes with rotating a boundary.
+
+`nadam` and `adamw` use that one rule for every parameter.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from protocol.layout import Param, moment_of
+from protocol.manifest import Manifest
+from protocol.weights import views
+
+_EPSILON = 1e-8
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+_ADAM_RMS = 0.2
+"""The usual size of an Adam update. Muon's is scaled to it, so that one learning rate serves both."""
+
+
+def learning_rate(manifest: Manifest, run_tokens: int) -> float:
+    """A linear warm-up, then a cosine down to `final_lr_share` at the token budget."""
+    config = manifest.optimizer
+    warmup = min(config.warmup_tokens, manifest.tokens // 10)
+    tokens = run_tokens + manifest.pipeline.tokens_per_step
+    if tokens < warmup:
+        return config.lr * tokens / warmup
+    cosine = (1 + math.cos(math.pi * min(1, (tokens - warmup) / (manifest.tokens - warmup)))) / 2
+    return config.lr * (config.final_lr_share + (1 - config.final_lr_share) * cosine)
+
+
+def orthogonalize(matrix: Tensor) -> Tensor:
+    """Pushes every singular value towards one by Newton-Schulz: X ← (a + b G + c G²) X, where G = X Xᵀ."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalize(matrix.T).T
+    a, b, c = _NEWTON_SCHULZ
+    x = matrix / matrix.norm().clamp(min=1e-20)
+    if x.is_cuda or x.shape[1] < 2 * x.shape[0]:
+        x = x.bfloat16() if x.is_cuda else x
+        for _ in range(_ITERATIONS):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        return x.float()
+    # For a wide X it is cheaper to iterate on the small G alone. That squares the condition number, so it needs fp32.
+    gram, product = x @ x.T, None
+    for remaining in reversed(range(_ITERATIONS)):
+        factor = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal().add_(a)
+        product = factor if product is None else factor @ product
+        if remaining:
+            gram = factor @ gram @ factor
+    return product @ x
+
+
+class Optimizer:
+    def __init__(self, manifest: Manifest, stage: int, params: Sequence[Param], device: torch.device) -> None:
+        self._manifest, self._config, self._params = manifest, manifest.optimizer, params
+        self._staleness = manifest.staleness_of(stage)
+        self._beta1 = self._config.beta1
+        if not manifest.pipeline.stash:
+            self._beta1 = 0.9 + 0.09 * (manifest.stages - 1 - stage) / manifest.stages
+        moments = [moment_of(manifest, param) for param in params]
+        self.momentum = torch.zeros(sum(param.size for param in params), device=device)
+        self.variance = torch.zeros(sum(moment.size for moment in moments), device=device)
+        self._momenta, self._variances = views(self.momentum, params), views(self.variance, moments)
+        self.steps = 0
+
+    def step(self, weights: Tensor, gradient: Tensor, update: Tensor, run_tokens: int) -> None:
+        """Changes the flat `weights` in place, and leaves the change in `update`."""
+        self.steps += 1
+        gradients, updates, values = (views(flat, self._params) for flat in (gradient, update, weights))
+        for param in self._params:
+            name = param.name
+            rule = self._adam if self._variances[name].numel() else self._muon
+            updates[name].copy_(rule(name, gradients[name]))
+            if param.role != "gain":
+                updates[name].add_(values[name], alpha=self._config.weight_decay)
+        weights.add_(update.mul_(-self._rate(run_tokens)))
+
+    def _rate(self, run_tokens: int) -> float:
+        rate = learning_rate(self._manifest, run_tokens)
+        if self._manifest.pipeline.stash:
+            return rate
+        # Without stashing, lr / τ^(1 − min(t/T, 1)) (arXiv 2505.01099). T is an eighth of the run.
+        return rate / math.pow(max(self._staleness, 1), 1 - min(8 * run_tokens / self._manifest.tokens, 1))
+
+    def _muon(self, name: str, gradient: Tensor) -> Tensor:
+        beta = self._config.momentum
+        momentum = self._momenta[name].lerp_(gradient, 1 - beta)
+        return orthogonalize(gradient.lerp(momentum, beta)).mul_(_ADAM_RMS * math.sqrt(max(gradient.shape)))
+
+    def _adam(self, name: str, gradient: Tensor) -> Tensor:
+        beta1, beta2, t = self._beta1, self._config.beta2, self.steps
+        momentum, variance = self._momenta[name].lerp_(gradient, 1 - beta1), self._variances[name]
+        squares = gradient.square()
+        variance.lerp_(squares if squares.shape == variance.shape else squares.mean(-1, keepdim=True), 1 - beta2)
+        if self._config.kind == "adamw":
+            direction = momentum / (1 - beta1**t)
+        else:
+            direction = momentum * (beta1 / (1 - beta1 ** (t + 1)))
+            direction.add_(gradient, alpha=(1 - beta1) / (1 - beta1**t))
+        return direction.div_((variance / (1 - beta2**t)).sqrt_().add_(_EPSILON))

@@ -1,0 +1,79 @@
+"""Choosing the node of the next stage that would return a microbatch soonest."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+_SMOOTHING = 0.1
+_REST_S = 0.25
+_FIRST_DEADLINE_S = 600.0
+_MIN_DEADLINE_S = 60.0
+
+
+@dataclass
+class _Route:
+    outstanding: int = 0
+    service_s: float = 0.0
+    """What each microbatch in its queue adds, by its own account."""
+    base_s: float = 0.0
+    """The rest of a round trip, as we measured it: links, later stages and other senders' work."""
+    answered_at: float | None = None
+    rests_until: float = -math.inf
+
+    def expected_s(self, now: float) -> float:
+        if self.answered_at is None:
+            # One microbatch tells us how fast it is. Until then it only takes what others have no room for.
+            return self.outstanding * _FIRST_DEADLINE_S
+        # An estimate fades while it goes unused, so that a node that was slow once gets another try.
+        idle_s = 0.0 if self.outstanding else now - self.answered_at
+        trip_s = max(self.base_s, 0.0) + self.service_s
+        return self.outstanding * self.service_s + trip_s / (1 + idle_s / (10 * trip_s + 1e-9))
+
+
+class Router:
+    def __init__(self, window: int) -> None:
+        self._window = window
+        self._routes: dict[str, _Route] = {}
+        self._ready: list[str] = []
+
+    @property
+    def has_routes(self) -> bool:
+        return bool(self._ready)
+
+    def set_ready(self, peers: Collection[str]) -> None:
+        self._ready = sorted(peers)
+        busy = {peer: route for peer, route in self._routes.items() if route.outstanding}
+        self._routes = busy | {peer: self._routes.get(peer) or _Route() for peer in peers}
+
+    def pick(self, now: float) -> str | None:
+        """None means that all are full, which holds the sender back."""
+        expected = {
+            peer: route.expected_s(now)
+            for peer in self._ready
+            if (route := self._routes[peer]).outstanding < self._window and route.rests_until <= now
+        }
+        return min(expected, key=expected.__getitem__, default=None)
+
+    def sent(self, peer: str) -> int:
+        """Returns how many of our microbatches are ahead of this one."""
+        self._routes[peer].outstanding += 1
+        return self._routes[peer].outstanding - 1
+
+    def answered(self, peer: str, *, ahead: int, trip_s: float, service_s: float, now: float) -> None:
+        route = self._routes[peer]
+        route.outstanding -= 1
+        route.service_s = min(service_s, trip_s)
+        base_s = trip_s - (ahead + 1) * route.service_s
+        route.base_s += (1 if route.answered_at is None else _SMOOTHING) * (base_s - route.base_s)
+        route.answered_at = now
+
+    def failed(self, peer: str, now: float) -> None:
+        self._routes[peer].outstanding -= 1
+        self._routes[peer].rests_until = now + _REST_S
+
+    def deadline_s(self, peer: str) -> float:
+        """Heartbeats find a dead peer. This only has to find one that lives but never answers."""
+        route = self._routes[peer]
+        if route.answered_at is None:
+            return _FIRST_DEADLINE_S
+        return max(_MIN_DEADLINE_S, 20 * (route.base_s + self._window * route.service_s))

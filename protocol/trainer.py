@@ -1,0 +1,127 @@
+"""A stage's weights through time: versions for microbatches in flight, look-ahead, accumulation and steps."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from protocol.manifest import Manifest
+from protocol.model import Stage
+from protocol.optimizer import Optimizer
+from protocol.shards import Tokens
+from protocol.weights import views
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A forward pass that awaits its gradient. It keeps its version of the weights alive until then."""
+
+    step: int
+    leaves: list[Tensor]
+    z: Tensor | None
+    output: Tensor
+
+
+@dataclass(frozen=True)
+class _Version:
+    flat: Tensor
+    leaves: dict[str, Tensor]
+
+
+class Trainer:
+    def __init__(self, manifest: Manifest, stage: int, model: Stage, weights: Tensor) -> None:
+        self.model = model
+        self.weights = weights.to(model.device)
+        self.gradient = torch.zeros_like(self.weights)
+        self.update = torch.zeros_like(self.weights)
+        self.optimizer = Optimizer(manifest, stage, model.params, model.device)
+        self.run_tokens = 0
+        """The whole run's count, which sets the learning rate. The driver keeps it current."""
+        self.microbatches = 0
+        self.stale_microbatches = 0
+        self._manifest = manifest
+        self._staleness, self._window = manifest.staleness_of(stage), manifest.window_of(stage)
+        self._per_step = manifest.microbatches_per_step
+        self._gradients = list(views(self.gradient, model.params).values())
+        self._bf16 = model.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self._versions: dict[int, _Version] = {}
+        self._open: Counter[int] = Counter()
+        self._accumulated = 0
+
+    @property
+    def has_room(self) -> bool:
+        """Whether a microbatch started now would be back within the staleness bound."""
+        return self._open.total() < self._window and self._steps_ahead() <= self._staleness
+
+    def forward(self, z: Tensor | None, tokens: Tokens) -> Pass:
+        config = self._manifest.pipeline
+        leaves = self._version(self._steps_ahead() if config.look_ahead and config.stash else 0).leaves
+        z = None if z is None else z.detach().requires_grad_()
+        result = Pass(self.optimizer.steps, list(leaves.values()), z, self._run(leaves, z, tokens))
+        self._open[result.step] += 1
+        return result
+
+    def backward(self, forward: Pass, output_gradient: Tensor | None) -> Tensor | None:
+        """Returns the gradient of z. The weights' gradient is kept, unless it is too stale."""
+        self.abandon(forward)
+        fresh = self.optimizer.steps - forward.step <= self._staleness
+        wanted = (forward.leaves if fresh else []) + ([] if forward.z is None else [forward.z])
+        gradients = torch.autograd.grad(forward.output, wanted, output_gradient) if wanted else ()
+        self.microbatches += 1
+        if fresh:
+            torch._foreach_add_(self._gradients, list(gradients[: len(self._gradients)]))
+            self._accumulated += 1
+        else:
+            self.stale_microbatches += 1
+        return None if forward.z is None else gradients[-1]
+
+    def abandon(self, forward: Pass) -> None:
+        self._open -= Counter([forward.step])
+
+    @torch.no_grad()
+    def evaluate(self, z: Tensor | None, tokens: Tokens) -> Tensor:
+        return self._run(self._version(0).leaves, z, tokens)
+
+    @property
+    def step_is_due(self) -> bool:
+        """A step that would make an open microbatch too stale is put off, by up to one more batch. Work goes on."""
+        if self._accumulated < self._per_step:
+            return False
+        endangered = self._open[self.optimizer.steps - self._staleness] > 0
+        return not endangered or self._accumulated >= 2 * self._per_step
+
+    def step(self) -> None:
+        norm = float(self.gradient.norm()) / self._accumulated
+        if np.isfinite(norm):
+            self.gradient.mul_(min(1.0, self._manifest.optimizer.clip / max(norm, 1e-12)) / self._accumulated)
+            self.optimizer.step(self.weights, self.gradient, self.update, self.run_tokens)
+            self.weights_changed()
+        self.gradient.zero_()
+        self._accumulated = 0
+
+    def weights_changed(self) -> None:
+        if self._manifest.pipeline.stash:
+            self._versions.clear()
+        elif self._versions:
+            # Through `data`, autograd does not notice, so open microbatches go back through the new weights.
+            self._versions[0].flat.data.copy_(self.weights)
+
+    def _steps_ahead(self) -> int:
+        """The steps that will pass before a microbatch started now is back, if all return in order."""
+        return (min(self._accumulated, self._per_step) + self._open.total()) // self._per_step
+
+    def _version(self, steps_ahead: int) -> _Version:
+        """The weights w + τ Δ, where Δ is the last update: a guess at where they will be in τ steps."""
+        if steps_ahead not in self._versions:
+            flat = torch.empty_like(self.weights, dtype=torch.bfloat16 if self._bf16 else torch.float32)
+            torch.add(self.weights, self.update, alpha=steps_ahead, out=flat)
+            leaves = {name: view.detach().requires_grad_() for name, view in views(flat, self.model.params).items()}
+            self._versions[steps_ahead] = _Version(flat, leaves)
+        return self._versions[steps_ahead]
+
+    def _run(self, leaves: dict[str, Tensor], z: Tensor | None, tokens: Tokens) -> Tensor:
+        ids = torch.from_numpy(tokens.astype(np.int64)).to(self.model.device)
+        with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._bf16, cache_enabled=False):
+            return self.model(leaves, z, ids).float()
