@@ -25,6 +25,7 @@ _MARKS = (
 )
 _CONTROL = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
 _ASCII = bytes(range(128))
+_PRINTABLE = bytes(range(32, 127)) + b"\t\r\n"
 _CONVERT = "save it as UTF-8, or convert it with iconv"
 
 
@@ -61,20 +62,23 @@ def sniff(head: bytes) -> str | None:
     if b"\0" not in head:
         # Compressed data is one tenth control codes, while text may have a stray one.
         return "utf-8" if len(_CONTROL.findall(head.decode("latin-1"))) <= 1 + len(head) // 32 else None
-    scores = {name: _ascii_characters(head, name) for name in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")}
+    # Narrow text with a stray NUL also decodes as UTF-16, to ideographs. Read as it stands, nearly all of it prints.
+    if len(head.translate(None, _PRINTABLE)) < len(head) // 5:
+        return None
+    scores = {name: _score(head, name) for name in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")}
     best = max(scores, key=scores.__getitem__)
-    # Narrow text with a stray NUL also decodes as UTF-16, to ideographs. Read as it stands, it is nearly all ASCII.
-    narrow = len(head.translate(None, _ASCII)) + head.count(0) < len(head) // 5
-    return best if scores[best] and not narrow else None
+    return best if any(scores[best]) else None
 
 
-def _ascii_characters(head: bytes, encoding: str) -> int:
-    """How many ASCII characters `head` holds in a wide encoding, or 0 if it is not text in that encoding."""
+def _score(head: bytes, encoding: str) -> tuple[int, int]:
+    """How much white space, then how much ASCII, `head` holds in a wide encoding. None of either if it is not text."""
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(head)
     except UnicodeDecodeError:
-        return 0
-    return 0 if _CONTROL.search(text) else len(text.encode("ascii", "ignore"))
+        return 0, 0
+    if _CONTROL.search(text):
+        return 0, 0
+    return sum(map(text.count, " \r\n")), len(text.encode("ascii", "ignore"))
 
 
 def decode(blocks: Iterable[bytes], path: Path) -> Iterator[str]:
@@ -84,7 +88,7 @@ def decode(blocks: Iterable[bytes], path: Path) -> Iterator[str]:
     encoding = sniff(head)
     if encoding is None:
         raise not_text(path)
-    decoder = _Decoder(path, encoding)
+    decoder = _Decoder(path, encoding, undecided=encoding == "utf-8" and not head.startswith(codecs.BOM_UTF8))
     for block in chain([head], blocks):
         yield decoder.feed(block)
     yield decoder.feed(b"", final=True)
@@ -93,10 +97,10 @@ def decode(blocks: Iterable[bytes], path: Path) -> Iterator[str]:
 class _Decoder:
     """ASCII reads the same in UTF-8 and Windows-1252, so the choice can wait for the first block that is not ASCII."""
 
-    def __init__(self, path: Path, encoding: str) -> None:
+    def __init__(self, path: Path, encoding: str, *, undecided: bool) -> None:
         self._path = path
         self._encoding = encoding
-        self._undecided = encoding == "utf-8"
+        self._undecided = undecided
         self._characters = codecs.getincrementaldecoder(encoding)()
         self._newlines = io.IncrementalNewlineDecoder(None, translate=True)
         self._line = 1

@@ -1,0 +1,97 @@
+import codecs
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from node.corpus.text import HEAD_BYTES, decode, read_text
+from protocol.errors import SwarmError
+
+TEXT = 'name = "café"\n\n# Fuß“ and l’été\u00a0» cost €5\n'
+WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+
+
+def decoded(*blocks: bytes) -> str:
+    return "".join(decode(blocks, Path("file.txt")))
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", *WIDE])
+def test_every_way_of_saving_gives_the_same_text(tmp_path, encoding, newline):
+    path = tmp_path / "run.toml"
+    path.write_bytes(TEXT.replace("\n", newline).encode(encoding))
+    assert read_text(path) == TEXT
+
+
+@pytest.mark.parametrize("encoding", WIDE)
+@pytest.mark.parametrize("text", ["a", "Привет, мир\n", "你好，世界。一起训练模型\n", "🙂 ok\n"])
+def test_wide_encodings_need_no_mark(text, encoding):
+    assert decoded(text.encode(encoding)) == text
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@given(st.sampled_from(["utf-8", "utf-16", "utf-16-be", "cp1252"]), st.integers(1, 9))
+def test_block_edges_do_not_matter(encoding, size):
+    text = "a" * HEAD_BYTES + "\n" + TEXT
+    data = text.replace("\n", "\r\n").encode(encoding)
+    cut = len(data) - 150 if "16" in encoding else HEAD_BYTES
+    assert decoded(data[:cut], *(data[start : start + size] for start in range(cut, len(data), size))) == text
+
+
+def test_latin_1_letter_at_the_very_end():
+    assert decoded("café".encode("latin-1")) == "café"
+
+
+def test_marks_of_joined_files_are_dropped():
+    assert decoded("a\n".encode("utf-8-sig") + "b\n".encode("utf-8-sig")) == "a\nb\n"
+
+
+@pytest.mark.parametrize(
+    ("blocks", "message"),
+    [
+        (["é é\r\nok\r\n".encode() + b"bad \xff\n"], "line 3: byte 0xFF is not valid UTF-8"),
+        (["é\n".encode(), b"ok\ncaf\xe9 caf\xe9\n"], "line 3: byte 0xE9 is not valid UTF-8"),
+        ([codecs.BOM_UTF8 + b"caf\xe9 caf\xe9\n"], "line 1: byte 0xE9 is not valid UTF-8"),
+        ([b"caf\xe9 \n", "ok\né é é\n".encode()], "line 3: UTF-8 text follows"),
+        ([b"ok\n\x81\n"], "line 2: byte 0x81 is not valid UTF-8 or Windows-1252"),
+        (["title\nСъешь же ещё этих мягких булок\n".encode("cp1251")], "line 2: the text is in neither"),
+        (["one\ntwo".encode("utf-16")[:-1]], "line 2: .* UTF-16"),
+    ],
+)
+def test_damage_is_reported_with_its_line(blocks, message):
+    with pytest.raises(SwarmError, match=f"file.txt, {message}.*iconv"):
+        decoded(*blocks)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        bytes(100),
+        random.Random(0).randbytes(5000),
+        b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+        b"a stray NUL in text\0 \0\0 \n\n",
+    ],
+    ids=["zeros", "random", "png", "nul"],
+)
+def test_binary_data_is_refused(data):
+    with pytest.raises(SwarmError, match="binary data"):
+        decoded(data)
+
+
+def test_read_text_names_what_is_wrong(tmp_path):
+    (tmp_path / "large").write_bytes(b"a" * (2**20 + 1))
+    for name, message in [("large", "larger than 1 MiB"), ("absent", "does not exist"), ("", "is a folder")]:
+        with pytest.raises(SwarmError, match=message):
+            read_text(tmp_path / name)
+
+
+def test_imports_stay_light():
+    script = (
+        "import sys, node.corpus.text; assert not {'numpy', 'pydantic', 'tokenizers'} & set(sys.modules);"
+        "import node.corpus.build, node.corpus.subwords; assert not {'torch', 'pyarrow'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[3])
