@@ -13,6 +13,7 @@ from statistics import fmean
 
 import torch
 
+from protocol.compute import CPU, Compute
 from protocol.framing import Frame, Lane
 from protocol.manifest import Manifest
 from protocol.messages import Share
@@ -31,6 +32,7 @@ class Conditions:
     link_delay: float = 0.05
     averaging_delay_steps: float = 0.0
     """How long a share travels, in the steps of a node of speed 1 that never waits."""
+    compute: Compute = CPU
 
 
 @dataclass
@@ -91,7 +93,7 @@ class Simulator:
 
     def _node(self, stage: int, index: int) -> _Node:
         name = f"{stage}.{index}"
-        replica = Replica(self.manifest, stage, torch.device("cpu"), derive_seed(self.manifest.seed, name))
+        replica = Replica(self.manifest, stage, self.conditions.compute, derive_seed(self.manifest.seed, name))
         speed = self.conditions.speeds[index] if index < len(self.conditions.speeds) else 1.0
         replica.pipeline.service_s = 1 / speed
         return _Node(name, replica, speed)

@@ -148,7 +148,9 @@ class Averager:
     def _share(self, part: int, opened: _Round) -> None:
         if opened.sent is None:
             opened.sent = encode(self._config.codec, opened.snapshot.unsqueeze(0))
-            self.outbox.append((opened.peer, Frame(Share(round=opened.id, part=part, weight=opened.weight), opened.sent)))
+            self.outbox.append(
+                (opened.peer, Frame(Share(round=opened.id, part=part, weight=opened.weight), opened.sent))
+            )
 
     def _apply(self, part: int, opened: _Round, their_weight: float, payload: bytes) -> None:
         if opened.sent is None:

@@ -59,6 +59,8 @@ class PipelineConfig(Record):
     tokens_per_step: Size = 512
     microbatch_rows: Size = 2
     staleness: Annotated[int, Field(ge=0, le=64)] = 1
+    window: Count = 0
+    """Caps the microbatches that a node keeps open, to save memory. 0 leaves only the cap that staleness sets."""
     look_ahead: bool = True
     stash: bool = True
 
@@ -151,7 +153,8 @@ class Manifest(Statement):
     def window_of(self, stage: int) -> int:
         """The most microbatches that a node of `stage` keeps between their forward and backward pass."""
         staleness = self.staleness_of(stage)
-        return max(max(staleness, 1) * self.microbatches_per_step, staleness + 1)
+        window = max(max(staleness, 1) * self.microbatches_per_step, staleness + 1)
+        return min(window, self.pipeline.window or window)
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -16,7 +16,6 @@ class Stage(Protocol):
     """All that training knows of a model."""
 
     params: tuple[Param, ...]
-    device: torch.device
 
     def __call__(self, weights: Weights, z: Tensor | None, tokens: Tensor) -> Tensor:
         """From z (rows, context, rank) and tokens (rows, context + 1): the next z, or the last stage's mean loss."""
@@ -25,7 +24,6 @@ class Stage(Protocol):
 class DecoderStage:
     def __init__(self, manifest: Manifest, stage: int, device: torch.device) -> None:
         self.params = stage_params(manifest, stage)
-        self.device = device
         self.boundary = make_boundary(manifest, stage, device)
         self._model = model = manifest.model
         self._layers = layers_of(manifest, stage)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from protocol.compute import Compute
 from protocol.layout import Param, moment_of
 from protocol.manifest import Manifest
 from protocol.weights import views
@@ -31,14 +32,14 @@ def learning_rate(manifest: Manifest, run_tokens: int) -> float:
     return config.lr * (config.final_lr_share + (1 - config.final_lr_share) * cosine)
 
 
-def orthogonalize(matrix: Tensor) -> Tensor:
+def orthogonalize(matrix: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Pushes every singular value towards one by Newton-Schulz: X ← (a + b G + c G²) X, where G = X Xᵀ."""
     if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalize(matrix.T).T
+        return orthogonalize(matrix.T, dtype).T
     a, b, c = _NEWTON_SCHULZ
     x = matrix / matrix.norm().clamp(min=1e-20)
-    if x.is_cuda or x.shape[1] < 2 * x.shape[0]:
-        x = x.bfloat16() if x.is_cuda else x
+    if dtype is not torch.float32 or x.shape[1] < 2 * x.shape[0]:
+        x = x.to(dtype).contiguous()
         for _ in range(_ITERATIONS):
             gram = x @ x.T
             x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
@@ -55,7 +56,8 @@ def orthogonalize(matrix: Tensor) -> Tensor:
 
 
 class Optimizer:
-    def __init__(self, manifest: Manifest, stage: int, params: Sequence[Param], device: torch.device) -> None:
+    def __init__(self, manifest: Manifest, stage: int, params: Sequence[Param], compute: Compute) -> None:
+        self._dtype, device = compute.dtype, compute.device
         self._manifest, self._config, self._params = manifest, manifest.optimizer, params
         self._staleness = manifest.staleness_of(stage)
         self._beta1 = self._config.beta1
@@ -89,7 +91,8 @@ class Optimizer:
     def _muon(self, name: str, gradient: Tensor) -> Tensor:
         beta = self._config.momentum
         momentum = self._momenta[name].lerp_(gradient, 1 - beta)
-        return orthogonalize(gradient.lerp(momentum, beta)).mul_(_ADAM_RMS * math.sqrt(max(gradient.shape)))
+        direction = orthogonalize(gradient.lerp(momentum, beta), self._dtype)
+        return direction.mul_(_ADAM_RMS * math.sqrt(max(gradient.shape)))
 
     def _adam(self, name: str, gradient: Tensor) -> Tensor:
         beta1, beta2, t = self._beta1, self._config.beta2, self.steps

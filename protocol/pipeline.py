@@ -56,7 +56,7 @@ class _Flight:
 
 class Pipeline:
     def __init__(self, manifest: Manifest, stage: int, trainer: Trainer, seed: int) -> None:
-        self.payloads = Payloads(manifest, trainer.model.device, seed)
+        self.payloads = Payloads(manifest, trainer.compute.device, seed)
         self.router = Router(manifest.window_of(stage))
         self.outbox: list[tuple[str, Frame]] = []
         self.outcomes: list[Outcome] = []

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from protocol.averaging import Averager
+from protocol.compute import Compute
 from protocol.framing import Frame, Lane
 from protocol.manifest import Manifest
 from protocol.messages import Progress
@@ -22,13 +23,13 @@ WORK_SHARE: dict[Work, float] = {"forward": 1 / 3, "backward": 2 / 3, "both": 1.
 
 class Replica:
     def __init__(
-        self, manifest: Manifest, stage: int, device: torch.device, seed: int, start: Snapshot | None = None
+        self, manifest: Manifest, stage: int, compute: Compute, seed: int, start: Snapshot | None = None
     ) -> None:
         """`seed` is this node's own. With no `start`, the weights are the run's initial ones."""
         self.stage = stage
-        model = DecoderStage(manifest, stage, device)
+        model = DecoderStage(manifest, stage, compute.device)
         weights = initial_weights(model.params, manifest.seed) if start is None else start.tensors["weights"]
-        self.trainer = Trainer(manifest, stage, model, torch.as_tensor(weights).to(device, copy=True))
+        self.trainer = Trainer(manifest, stage, model, torch.as_tensor(weights), compute)
         self.pipeline = Pipeline(manifest, stage, self.trainer, seed)
         self.averager = Averager(manifest, self.trainer, seed, newcomer=start is not None)
         if start is not None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from protocol.compute import Compute
 from protocol.manifest import Manifest
 from protocol.model import Stage
 from protocol.optimizer import Optimizer
@@ -31,12 +32,12 @@ class _Version:
 
 
 class Trainer:
-    def __init__(self, manifest: Manifest, stage: int, model: Stage, weights: Tensor) -> None:
-        self.model = model
-        self.weights = weights.to(model.device)
+    def __init__(self, manifest: Manifest, stage: int, model: Stage, weights: Tensor, compute: Compute) -> None:
+        self.model, self.compute = model, compute
+        self.weights = weights.to(compute.device, copy=True)
         self.gradient = torch.zeros_like(self.weights)
         self.update = torch.zeros_like(self.weights)
-        self.optimizer = Optimizer(manifest, stage, model.params, model.device)
+        self.optimizer = Optimizer(manifest, stage, model.params, compute)
         self.run_tokens = 0
         """The whole run's count, which sets the learning rate. The driver keeps it current."""
         self.microbatches = 0
@@ -45,7 +46,6 @@ class Trainer:
         self._staleness, self._window = manifest.staleness_of(stage), manifest.window_of(stage)
         self._per_step = manifest.microbatches_per_step
         self._gradients = list(views(self.gradient, model.params).values())
-        self._bf16 = model.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self._versions: dict[int, _Version] = {}
         self._open: Counter[int] = Counter()
         self._accumulated = 0
@@ -115,13 +115,13 @@ class Trainer:
     def _version(self, steps_ahead: int) -> _Version:
         """The weights w + τ Δ, where Δ is the last update: a guess at where they will be in τ steps."""
         if steps_ahead not in self._versions:
-            flat = torch.empty_like(self.weights, dtype=torch.bfloat16 if self._bf16 else torch.float32)
+            flat = torch.empty_like(self.weights, dtype=self.compute.dtype)
             torch.add(self.weights, self.update, alpha=steps_ahead, out=flat)
             leaves = {name: view.detach().requires_grad_() for name, view in views(flat, self.model.params).items()}
             self._versions[steps_ahead] = _Version(flat, leaves)
         return self._versions[steps_ahead]
 
     def _run(self, leaves: dict[str, Tensor], z: Tensor | None, tokens: Tokens) -> Tensor:
-        ids = torch.from_numpy(tokens.astype(np.int64)).to(self.model.device)
-        with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._bf16, cache_enabled=False):
+        ids = torch.from_numpy(tokens.astype(np.int64)).to(self.compute.device)
+        with self.compute.autocast():
             return self.model(leaves, z, ids).float()
