@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from node.corpus.source import Source, identify
+from node.corpus.source import Source, identify, read_head
 from node.corpus.text import not_text, unreadable
 from protocol.errors import SwarmError
 
@@ -63,7 +63,7 @@ class _Search:
             raise SwarmError(f"{path} is a pipe or a device; save its text to a file and name that")
         found = identify(path, self._field)
         if found is None:
-            raise not_text(path)
+            raise not_text(path, read_head(path))
         return [Source(path, status.st_size, found)]
 
     def _walk(self, folder: Path) -> Iterator[Source]:

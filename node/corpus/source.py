@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import logging
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ from typing import Literal
 
 from node.corpus.text import HEAD_BYTES, sniff, unreadable
 from protocol.errors import SwarmError
+
+log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 2**18
 
@@ -33,8 +36,7 @@ class Source:
 
 def identify(path: Path, field: str) -> Format | None:
     """The format of a file, or None if it is binary data that we cannot read."""
-    with _open(path) as (content, _):
-        head = content.read(HEAD_BYTES)
+    head = read_head(path)
     name = path.name.lower().removesuffix(".gz")
     encoding = sniff(head)
     if name.endswith(".parquet") or (encoding is None and head.startswith(b"PAR1")):
@@ -43,16 +45,24 @@ def identify(path: Path, field: str) -> Format | None:
         return None
     if name.endswith((".jsonl", ".ndjson", ".jsonlines")):
         return "jsonl"
-    if name.endswith(".json") and _holds_records(head.decode(encoding, "ignore").lstrip("\ufeff \t\r\n"), field):
-        return "jsonl"
+    if name.endswith(".json"):
+        return _json_format(path, head.decode(encoding, "ignore").lstrip("\ufeff \t\r\n"), field)
     return "text"
 
 
-def _holds_records(head: str, field: str) -> bool:
+def _json_format(path: Path, head: str, field: str) -> Format:
     """Many corpora call their JSON Lines `.json`, and so does every settings file."""
-    if not head.startswith("{"):
-        return False
-    return bool(_TWO_OBJECTS.match(head)) or json.dumps(field, ensure_ascii=False) in head.partition("\n")[0]
+    key = json.dumps(field, ensure_ascii=False)
+    if _TWO_OBJECTS.match(head) or (head.startswith("{") and key in head.partition("\n")[0]):
+        return "jsonl"
+    if key in head:
+        log.warning("%s is read as plain text; to train on its %s alone, write one object on each line", path, key)
+    return "text"
+
+
+def read_head(path: Path) -> bytes:
+    with _open(path) as (content, _):
+        return content.read(HEAD_BYTES)
 
 
 def read_blocks(path: Path, advance: Advance) -> Iterator[bytes]:

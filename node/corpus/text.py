@@ -49,7 +49,10 @@ def unreadable(path: Path, error: OSError) -> SwarmError:
     return SwarmError(f"cannot read {path}: {error.strerror or error}; check the file and its permissions")
 
 
-def not_text(path: Path) -> SwarmError:
+def not_text(path: Path, head: bytes) -> SwarmError:
+    if b"\0" in head and len(_CONTROL.findall(head.decode("latin-1"))) == head.count(0):
+        line = 1 + head.count(b"\n", 0, head.index(0))
+        return SwarmError(f"{path}, line {line}: a NUL byte, as in binary data; if it is text, remove the NULs")
     return SwarmError(f"{path} holds binary data, not text; unpack it, or export its text as UTF-8")
 
 
@@ -87,7 +90,7 @@ def decode(blocks: Iterable[bytes], path: Path) -> Iterator[str]:
     head = next(blocks, b"")
     encoding = sniff(head)
     if encoding is None:
-        raise not_text(path)
+        raise not_text(path, head[:HEAD_BYTES])
     decoder = _Decoder(path, encoding, undecided=encoding == "utf-8" and not head.startswith(codecs.BOM_UTF8))
     for block in chain([head], blocks):
         yield decoder.feed(block)

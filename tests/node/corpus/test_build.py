@@ -112,6 +112,12 @@ def test_the_field_is_chosen(build, save, prose):
     assert build(save("a.parquet", parquet([text], "body")), field="body") == clean
 
 
+def test_json_that_is_not_one_record_a_line_is_plain_text_and_says_so(build, save, caplog):
+    text = json.dumps([{"text": "a record"}] * 9, indent=2)
+    assert build(save("array.json", text)) == build(save("array.txt", text))
+    assert "array.json is read as plain text" in caplog.text
+
+
 def test_folders_are_read_in_order_and_say_what_they_skip(build, save, prose, caplog):
     second, first = save("b.txt", prose), save("a/deep.md", "first\n" * 50)
     folder = second.parent
@@ -152,6 +158,7 @@ BAD_FILES = {
     "long.jsonl": (jsonl(["a", "a" * 2**19]), "line 2: the record is longer"),
     "cut.txt.gz": (gzip.compress(b"some text\n" * 99)[:-9], "cut short"),
     "program": (b"\x7fELF\2\1\1" + bytes(50), "binary data"),
+    "padded.txt": ("some text\nfrom a fixed-width export\0\n", "line 2: a NUL byte"),
     "pointer.parquet": ("version 1\nsize 12345\n", "not readable Parquet"),
     "field.parquet": (parquet(["a"], "body"), "no field 'text' \\(found 'body'\\)"),
     "number.parquet": (parquet([None, 5]), "row 2: field 'text' is of type int"),
