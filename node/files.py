@@ -16,7 +16,7 @@ def write_atomic(path: Path, data: bytes, *, durable: bool = True) -> None:
     """Replace `path` in one step, readable by its owner alone. `durable` also survives a power cut."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     try:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(data)
             if durable:
                 file.flush()
@@ -25,11 +25,16 @@ def write_atomic(path: Path, data: bytes, *, durable: bool = True) -> None:
     finally:
         partial.unlink(missing_ok=True)
     if durable:
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """A rename survives a power cut only once its folder has been synced."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
@@ -40,9 +45,14 @@ def hold(folder: Path, if_taken: str) -> Iterator[None]:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise SwarmError(if_taken) from None
-        for leftover in folder.rglob(f".*{PARTIAL_SUFFIX}"):
-            leftover.unlink(missing_ok=True)
         yield
+
+
+def sweep(folder: Path) -> None:
+    """Remove what a crash left half written. Only for a folder that no other process writes in."""
+    for leftover in folder.rglob(".*"):
+        if leftover.is_file():
+            leftover.unlink(missing_ok=True)
 
 
 def is_held(folder: Path) -> bool:

@@ -42,6 +42,8 @@ class Claim(Statement):
     grant: Signed
     state: State
     addresses: Addresses
+    relay: bool
+    """It offers to relay for nodes that cannot be reached."""
     tokens_per_s: Amount
     """What the node could compute if it never waited. 0 until it has measured that."""
     moving_to: Count | None
@@ -67,14 +69,21 @@ def check_ticket(signed: Signed, *, run: str, peer: str, now: float) -> Ticket:
     return ticket
 
 
+def check_grant(signed: Signed, *, run: str, peer: str, now: float) -> Grant:
+    grant = signed.open(Grant, by=run)
+    if grant.peer != peer:
+        raise BadFrame("forged", "the grant is another peer's")
+    if grant.expires < now:
+        raise BadFrame("expired", "the grant has expired")
+    return grant
+
+
 def check_claim(signed: Signed, *, run: str, now: float) -> Member:
     peer = signed.signer
     claim = signed.open(Claim, by=peer)
     ticket = check_ticket(claim.ticket, run=run, peer=peer, now=now)
-    grant = claim.grant.open(Grant, by=run)
-    if grant.peer != peer:
-        raise BadFrame("forged", "the grant is another peer's")
+    grant = check_grant(claim.grant, run=run, peer=peer, now=now)
     # The upper bound stops a node from holding its place long after it has gone.
-    if grant.expires < now or not now <= claim.expires <= now + CLAIM_TTL_S + 2 * MAX_SKEW_S:
-        raise BadFrame("expired", "the claim or its grant is out of date")
+    if not now <= claim.expires <= now + CLAIM_TTL_S + 2 * MAX_SKEW_S:
+        raise BadFrame("expired", "the claim is out of date")
     return Member(peer, ticket.name, grant.stage, claim)

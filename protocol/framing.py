@@ -27,8 +27,10 @@ class Lane(StrEnum):
     """Each lane is a libp2p protocol with streams of its own, so that bulk data never queues ahead of a heartbeat."""
 
     DOOR = "door"
+    HELLO = "hello"
     CONTROL = "control"
     DATA = "data"
+    ORDER = "order"
     STATE = "state"
     PIPE = "pipe"
     AVERAGE = "average"

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from protocol.credentials import State
 from protocol.identity import Signed
-from protocol.record import Amount, Count, PeerId, Record, Sha256, Text
+from protocol.record import Addresses, Amount, Count, PeerId, Record, Sha256, Text
 
 Phase = Literal["waiting", "training", "draining", "finished"]
 Incarnation = Annotated[bytes, Field(min_length=8, max_length=8)]
@@ -21,6 +21,7 @@ class Hello(Record):
 
     kind: Literal["hello"] = "hello"
     ticket: Signed
+    grant: Signed | None
 
 
 class Refusal(Record):
@@ -150,10 +151,11 @@ class Report(Record):
     incarnation: Incarnation
     state: State
     stage: Count | None
-    claim: Signed | None
+    addresses: Addresses
     note: Text
     """What the worker is waiting for, if anything."""
     loss: Amount | None
+    tokens_per_s: Amount
     stats: WorkerStats
     tallies: Tallies
     drained: bool
@@ -162,13 +164,27 @@ class Report(Record):
     """This is the process's last report."""
 
 
+class Settlement(Record):
+    """Trained samples, as the coordinator's ledger has them."""
+
+    closed: Count
+    open: tuple[tuple[Count, Count], ...]
+    """Each open lease's id, and its trained samples."""
+    next_lease: Count
+
+
 class Directive(Record):
     kind: Literal["directive"] = "directive"
     phase: Phase
+    time: Amount
     manifest: Sha256
-    settlement: Signed
+    settlement: Settlement
     ticket: Signed
     grant: Signed | None
+    allowed: tuple[Count, ...]
+    """The stages that this peer may take."""
+    absent: tuple[PeerId, ...]
+    """Peers that fell silent so recently that their claims are still in the DHT."""
 
 
 class AskStage(Record):
@@ -183,16 +199,22 @@ class Granted(Record):
     grant: Signed
 
 
-class AskOptions(Record):
-    kind: Literal["ask_options"] = "ask_options"
+class DialBack(Record):
+    """Try this port, at the address that this stream comes from."""
+
+    kind: Literal["dial_back"] = "dial_back"
+    port: Annotated[int, Field(ge=1, le=65_535)]
 
 
-class Options(Record):
-    kind: Literal["options"] = "options"
-    allowed: tuple[Count, ...]
-    """The stages that custody lets the asker take."""
-    untrained: bool
-    """No token has been trained yet, so weights may be drawn from the seed."""
+class Dialled(Record):
+    kind: Literal["dialled"] = "dialled"
+    reached: Addresses
+
+
+class BackUp(Record):
+    """I am leaving. Take a snapshot first, if the stage needs one."""
+
+    kind: Literal["back_up"] = "back_up"
 
 
 class AskLease(Record):
@@ -289,8 +311,9 @@ Message = (
     | Directive
     | AskStage
     | Granted
-    | AskOptions
-    | Options
+    | DialBack
+    | Dialled
+    | BackUp
     | AskLease
     | Leased
     | GetBlob

@@ -23,6 +23,11 @@ def unpack(data: bytes) -> Any:
         raise BadFrame("malformed", "not msgpack") from error
 
 
+def printable(text: str) -> str:
+    """Text from a user or a peer, unable to start a line or to steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def first_problem(error: ValidationError) -> str:
     """One line for pydantic's report, without the offending value: that may be huge, or a secret."""
     problem = error.errors()[0]
@@ -32,7 +37,15 @@ def first_problem(error: ValidationError) -> str:
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(
+        frozen=True,
+        strict=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        defer_build=True,
+        ser_json_bytes="base64",
+        val_json_bytes="base64",
+    )
 
     def pack(self) -> bytes:
         packed: bytes = msgpack.packb(self.model_dump())

@@ -5,7 +5,7 @@ groups of a few shards, so that a run of ids is well mixed and yet needs few sha
 """
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import accumulate
 
@@ -40,6 +40,17 @@ class Sampler:
         picks = range(sample * self._rows, (sample + 1) * self._rows)
         return [(shard.hash, pick * self._windows_in(shard) // rows * self._context) for pick in picks]
 
+    def shards_for(self, samples: range) -> Iterator[ShardEntry]:
+        """The shards that these ids need, in the order in which they need them."""
+        row = samples.start * self._rows
+        # Two passes cover every shard, wherever in the first one the ids begin.
+        stop = min(samples.stop * self._rows, row + 2 * self._windows_per_pass)
+        while row < stop:
+            epoch, position = divmod(row, self._windows_per_pass)
+            first, _, end = self._group(epoch, position)
+            yield from self._order(epoch)[0][first : first + GROUP_SHARDS]
+            row += end - position
+
     def cut(self, windows: list[Window], shards: Mapping[str, Tokens]) -> Tokens:
         """(rows, context + 1)."""
         return np.stack([shards[name][offset : offset + self._context + 1] for name, offset in windows])
@@ -50,11 +61,16 @@ class Sampler:
     def _locate(self, row: int) -> Window:
         epoch, position = divmod(row, self._windows_per_pass)
         shards, starts = self._order(epoch)
-        first = (bisect_right(starts, position) - 1) // GROUP_SHARDS * GROUP_SHARDS
-        begin, end = starts[first], starts[min(first + GROUP_SHARDS, len(shards))]
+        first, begin, end = self._group(epoch, position)
         position = begin + int(self._mix(epoch, first, end - begin)[position - begin])
         which = bisect_right(starts, position) - 1
         return shards[which].hash, (position - starts[which]) * self._context
+
+    def _group(self, epoch: int, position: int) -> tuple[int, int, int]:
+        """The first shard of the group that holds this position, and the positions at which it begins and ends."""
+        shards, starts = self._order(epoch)
+        first = (bisect_right(starts, position) - 1) // GROUP_SHARDS * GROUP_SHARDS
+        return first, starts[first], starts[min(first + GROUP_SHARDS, len(shards))]
 
     def _shard_order(self, epoch: int) -> tuple[list[ShardEntry], list[int]]:
         shards = [self._index.train[i] for i in _permutation(derive_seed(self._seed, epoch), len(self._index.train))]

@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# py-libp2p, which only `swarm probe` needs, cannot be built without gcc and libgmp-dev.
+OPERATOR := $(shell gcc -E -include gmp.h -x c /dev/null >/dev/null 2>&1 && echo ,operator)
+INSTALLED := .venv/installed$(if $(OPERATOR),-operator)
+
+.PHONY: run install test lint
+
+run: $(INSTALLED)
+	$(BIN)/swarm local $(ARGS)
+
+install: $(INSTALLED)
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev$(OPERATOR)]"
+	touch $@

@@ -1,0 +1,167 @@
+"""The commands of whoever hosts a run."""
+
+import json
+import secrets
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+from node.cli import options
+from protocol.errors import SwarmError
+
+if TYPE_CHECKING:
+    from node.run_folder import RunFolder, RunSpec
+
+
+def init(
+    run: options.Run,
+    data: options.Data = None,
+    preset: options.Preset = None,
+    settings: options.Settings = None,
+    stages: options.Stages = None,
+    tokens: options.Tokens = None,
+    tokenizer: options.Tokenizer = None,
+    field: options.Field = "text",
+) -> None:
+    """Create a run: its key, its manifest and its token shards."""
+    from node.run_folder import RunFolder, RunSpec
+
+    changes = _changes(settings, stages, tokens, tokenizer)
+    _create(RunFolder(run), RunSpec(preset or "tiny", changes, data or (), field))
+    _say(f"Next: swarm coordinator {shlex.quote(str(run))}")
+
+
+def coordinator(
+    run: options.Run,
+    listen: Annotated[str | None, Option(metavar="MULTIADDR", help="Default: /ip4/0.0.0.0/tcp/7447.")] = None,
+    announce: options.Announce = None,
+    http: options.Http = None,
+    wait_for: Annotated[int, Option(metavar="N", min=0, help="Begin only when this many nodes are ready.")] = 0,
+    upnp: options.Upnp = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Run the coordinator, until the run is finished."""
+    from node.files import hold
+    from node.http import HttpAddress
+    from node.lifecycle import run_daemon, start_logging
+    from node.run_folder import RunFolder
+    from swarm.addresses import Address, check_can_listen
+
+    folder = RunFolder(run)
+    folder.manifest()
+    address = None if listen is None else Address.from_option("--listen", listen)
+    announced = tuple(Address.from_option("--announce", text) for text in announce or ())
+    metrics = HttpAddress.from_option(http, 9470)
+    with hold(run, f"A coordinator is already running in {run}. Stop it first."):
+        if address is not None:
+            check_can_listen(address)
+        from node.coordinator.daemon import Coordinator, CoordinatorSettings
+
+        daemon = Coordinator(folder, CoordinatorSettings(address, announced, metrics, wait_for, upnp))
+        start_logging(verbose=verbose)
+        run_daemon(daemon.run)
+
+
+def invite(
+    run: options.Run,
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="The volunteer, as status shows them.")] = None,
+    uses: Annotated[int, Option(metavar="N", min=1, help="How many nodes it admits.")] = 1,
+    expires: Annotated[str, Option(metavar="TIME", help="How long it admits new nodes: 90s, 30m, 12h, 7d.")] = "7d",
+    owner: Annotated[bool, Option("--owner", help="For your own machines: no custody limit.")] = False,
+    address: Annotated[
+        list[str] | None, Option(metavar="MULTIADDR", help="Default: where the coordinator listens.")
+    ] = None,
+) -> None:
+    """Print an invite for one volunteer."""
+    from node.invites import IssuedInvite, issue_invite
+    from node.run_folder import RunFolder
+    from swarm.addresses import Address
+
+    name = f"volunteer-{secrets.token_hex(2)}" if name is None else name.strip()
+    if not 1 <= len(name) <= 64 or not name.isprintable():
+        raise SwarmError("--name must be 1 to 64 printable characters, on one line.")
+    addresses = tuple(Address.from_option("--address", text).tcp for text in address or ())[:16]
+    terms = IssuedInvite(
+        name=name, uses=uses, expires=time.time() + options.parse_seconds("--expires", expires), owner=owner
+    )
+    print(issue_invite(RunFolder(run), terms, addresses).to_text())
+
+
+def local(
+    data: options.Data = None,
+    preset: options.Preset = None,
+    settings: options.Settings = None,
+    stages: options.Stages = None,
+    replicas: Annotated[int | None, Option(metavar="N", min=1, max=64, help="Workers per stage. Default: 2.")] = None,
+    tokens: options.Tokens = None,
+    run: Annotated[
+        Path | None, Option("--dir", metavar="RUN", help="The run's folder; an existing run is resumed.")
+    ] = None,
+    tokenizer: options.Tokenizer = None,
+    field: options.Field = "text",
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Run a whole swarm of real daemons on this machine."""
+    from rich.console import Console
+
+    from node.display import say, watch
+    from node.local import LocalSwarm
+    from node.run_folder import RunFolder, RunSpec
+
+    began = time.monotonic()
+    folder = RunFolder(run or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"))
+    spec = RunSpec(preset or "tiny", _changes(settings, stages, tokens, tokenizer), data or (), field)
+    if folder.exists:
+        folder.amend(spec.changes, preset)
+        _say(f"Resuming the run in {folder.path}" + (", on the text that it began with." if data else "."))
+    else:
+        _create(folder, spec)
+    count = folder.manifest().stages
+    workers = count * replicas if replicas else len(list(folder.path.glob("workers/*"))) or 2 * count
+    console = Console(stderr=True)
+    with watch(console) as show:
+        status = LocalSwarm(folder, workers, device, lambda text: say(console, text)).run(show)
+    if as_json:
+        print(json.dumps(status.model_dump(mode="json") | {"seconds": time.monotonic() - began}))
+    elif status.phase == "finished":
+        print(f"Held-out loss: {status.val_loss:.4f} nats per token, after {status.tokens:,} tokens.")
+    if status.phase != "finished":
+        _say(f"Stopped. To go on: swarm local --dir {shlex.quote(str(folder.path))}")
+        raise Exit(130)
+
+
+def _changes(
+    settings: list[str] | None, stages: int | None, tokens: int | None, tokenizer: str | None
+) -> dict[str, Any]:
+    from protocol.presets import parse_settings
+
+    named = {"stages": stages, "tokens": tokens, "data.tokenizer": tokenizer}
+    return parse_settings(settings or []) | {key: value for key, value in named.items() if value is not None}
+
+
+def _create(folder: "RunFolder", spec: "RunSpec") -> None:
+    from rich.console import Console
+
+    from node.display import reading_progress
+    from node.lifecycle import start_logging
+    from protocol.layout import stage_params
+
+    start_logging()
+    with reading_progress(Console(stderr=True)) as progress:
+        manifest = folder.create(spec, progress)
+    size = sum(param.size for stage in range(manifest.stages) for param in stage_params(manifest, stage))
+    _say(
+        f"Created {folder.path}: {size:,} parameters in {manifest.stages} stages, "
+        f"{manifest.data.train_tokens:,} tokens of text and {manifest.data.heldout_tokens:,} held out."
+    )
+
+
+def _say(text: str) -> None:
+    from protocol.record import printable
+
+    print(printable(text), file=sys.stderr)

@@ -1,0 +1,50 @@
+"""Options that several commands share, and the parsing of sizes and rates."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from protocol.errors import SwarmError
+
+Run = Annotated[Path, Argument(metavar="RUN", help="The run's folder.", show_default=False)]
+Data = Annotated[
+    list[Path] | None,
+    Option(metavar="PATH", help="A text file or folder; repeat it for more. Default: Python's own source."),
+]
+Field = Annotated[str, Option(metavar="NAME", help="The field that holds the text in JSON Lines and Parquet.")]
+Preset = Annotated[str | None, Option(metavar="NAME", help="tiny (the default), small, 1b or 8b.")]
+Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a manifest key.")]
+Stages = Annotated[int | None, Option(metavar="N", help="Pipeline stages.")]
+Tokens = Annotated[int | None, Option(metavar="N", help="The run ends after this many tokens.")]
+Tokenizer = Annotated[str | None, Option(metavar="NAME", help="bytes, or a Hugging Face tokenizer's name or file.")]
+Device = Annotated[str, Option(metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object, and progress on standard error.")]
+Http = Annotated[str | None, Option(metavar="HOST:PORT", help="Where to serve /metrics. Default: loopback.")]
+Announce = Annotated[
+    list[str] | None, Option(metavar="MULTIADDR", help="An address that leads here, such as a forwarded port.")
+]
+Upnp = Annotated[bool, Option("--upnp", help="Ask the router to forward our port.")]
+Verbose = Annotated[bool, Option("--verbose", help="Log every refused frame and broken stream.")]
+
+_QUANTITY = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?(b|bit|bps)?(?:/s)?", re.IGNORECASE)
+
+
+def parse_bytes(option: str, text: str | None) -> int | None:
+    """`8GB`, `512MiB` or `20Mbit`, as bytes. `Mbps` and `Mb/s` are bits too."""
+    if text is None:
+        return None
+    if match := _QUANTITY.fullmatch(text.strip()):
+        number, prefix, binary, unit = match.groups()
+        scale = (1024 if binary else 1000) ** (1 + "kmgt".index(prefix.lower())) if prefix else 1
+        bits = unit is not None and (len(unit) > 1 or text.rstrip().endswith("b/s"))
+        if size := int(float(number) * scale / (8 if bits else 1)):
+            return size
+    raise SwarmError(f"{option} {text!r} is not an amount above zero. Write it like 8GB, 512MiB or 20Mbit.")
+
+
+def parse_seconds(option: str, text: str) -> float:
+    if (match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhd])", text.strip().lower())) is None:
+        raise SwarmError(f"{option} {text!r} is not a length of time. Write it like 90s, 30m, 12h or 7d.")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400}[match[2]]

@@ -1,0 +1,77 @@
+"""The owner's snapshots of each stage, from which a stage whose nodes have all vanished is restored."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from node.checkpoints import Checkpoint, CheckpointStore
+from node.files import sweep
+from node.run_folder import RunFolder
+from protocol.layout import state_sizes
+from protocol.manifest import Manifest
+from protocol.snapshot import Snapshot
+from swarm.link import Link, Refused
+from swarm.network import Network
+from swarm.transfer import Donor, Download
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 10.0
+
+
+class Backups:
+    """Under `sealed` custody it takes none, and workers would refuse it if it asked."""
+
+    def __init__(self, folder: RunFolder, run: str, manifest: Manifest) -> None:
+        stages = range(manifest.stages)
+        sweep(folder.snapshots)
+        self.enabled = manifest.custody == "owner"
+        self._manifest = manifest
+        self._stores = [CheckpointStore(folder.snapshots, run, manifest, stage) for stage in stages]
+        self._donors = [Donor(run, stage, partial(self._load, stage), sealed=False) for stage in stages]
+        self._locks = [asyncio.Lock() for _ in stages]
+        self._saved_at = [files[0].stat().st_mtime if (files := store.files()) else None for store in self._stores]
+
+    def age_s(self, stage: int) -> float | None:
+        saved_at = self._saved_at[stage]
+        return None if saved_at is None else max(0.0, time.time() - saved_at)
+
+    def has(self, stage: int) -> bool:
+        return self._saved_at[stage] is not None
+
+    async def keep_current(self, network: Network, stage: int, sources: Callable[[int], list[str]]) -> None:
+        """The first is taken at once, so that a stage can be restored from the moment it starts."""
+        while self.enabled:
+            age_s, peers = self.age_s(stage), sources(stage)
+            if peers and (age_s is None or age_s >= self._manifest.checkpoint_s):
+                taken = await self.take(network, stage, random.sample(peers, len(peers)))
+                await asyncio.sleep(0 if taken else _RETRY_S)
+            else:
+                await asyncio.sleep(0.2)
+
+    async def take(self, network: Network, stage: int, peers: Sequence[str]) -> bool:
+        snapshot = await Download(network, stage, state_sizes(self._manifest, stage)).fetch(peers)
+        if snapshot is None:
+            return False
+        async with self._locks[stage]:
+            if not await asyncio.to_thread(self._stores[stage].save, Checkpoint(snapshot)):
+                return False
+        self._saved_at[stage] = time.time()
+        self._donors[stage].forget()
+        return True
+
+    async def serve(self, link: Link) -> None:
+        if link.stage is None or link.stage >= len(self._donors):
+            raise Refused("only nodes of a stage may have its weights")
+        await self._donors[link.stage].serve(link)
+
+    async def _load(self, stage: int) -> Snapshot:
+        async with self._locks[stage]:
+            checkpoint = await asyncio.to_thread(self._stores[stage].load)
+        if checkpoint is None:
+            self._saved_at[stage] = None
+            raise Refused(f"the coordinator has no snapshot of stage {stage}")
+        return checkpoint.snapshot

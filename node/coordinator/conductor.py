@@ -1,0 +1,118 @@
+"""Taking a run through its phases: wait for nodes, train to the budget, drain, merge, snapshot and evaluate."""
+
+import asyncio
+import logging
+import math
+import time
+from typing import TypeVar
+
+from node.coordinator.backups import Backups
+from node.coordinator.roster import Roster
+from node.coordinator.state import RunState
+from node.lifecycle import alongside, first_of, until
+from protocol.framing import Lane
+from protocol.messages import Done, Evaluate, Evaluated, Merge, Message
+from swarm.link import LINK_ERRORS, Refused
+from swarm.network import Network
+
+log = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=Message)
+
+_DRAIN_S = 600.0
+_FAREWELL_S = 10.0
+_RECLAIM_S = 180.0
+_RETRY_S = 2.0
+
+
+class Conductor:
+    def __init__(self, state: RunState, roster: Roster, backups: Backups, network: Network, wait_for: int) -> None:
+        self._state, self._roster, self._backups, self._network = state, roster, backups, network
+        self._stages, self._wait_for = range(state.manifest.stages), wait_for
+
+    async def run(self) -> None:
+        """Goes on from the stored phase. Each step can be taken twice, so a crash anywhere does no harm."""
+        state = self._state
+        if state.phase in ("waiting", "training"):
+            backups = (self._backups.keep_current(self._network, s, self._roster.training) for s in self._stages)
+            async with alongside(*backups):
+                await self._train()
+            log.info("The token budget is reached. Draining, merging and evaluating.")
+            state.phase = "draining"
+        while state.phase == "draining":
+            try:
+                await self._finish()
+                state.phase = "finished"
+            except LINK_ERRORS as error:
+                log.warning("Could not finish the run (%s). Trying again.", str(error) or "timed out")
+                await asyncio.sleep(_RETRY_S)
+        log.info("The run is finished: %d tokens, held-out loss %.4f", state.tokens, state.val_loss or math.nan)
+        await until(lambda: not self._roster.present(), _FAREWELL_S)
+
+    async def _train(self) -> None:
+        state = self._state
+        if state.phase == "waiting":
+            await until(self._can_start)
+            log.info("Every stage has a node. Training begins.")
+            state.phase = "training"
+        async with alongside(self._evaluate_now_and_then(), self._reclaim_leases()):
+            await until(lambda: state.tokens >= state.manifest.tokens, poll_s=0.1)
+
+    async def _reclaim_leases(self) -> None:
+        """It sleeps first: after an outage, workers need time to report what they trained meanwhile."""
+        while True:
+            await asyncio.sleep(_RECLAIM_S)
+            for lease_id, lease in list(self._state.ledger.open.items()):
+                if self._state.peers[lease.peer].ticket_expires < time.time():
+                    self._state.ledger.close(lease_id)
+
+    def _can_start(self) -> bool:
+        ready = sum(report.state == "training" for report in self._roster.present().values())
+        return ready >= self._wait_for and not self._roster.empty_stages()
+
+    async def _evaluate_now_and_then(self) -> None:
+        while self._state.manifest.eval_s:
+            await asyncio.sleep(self._state.manifest.eval_s)
+            try:
+                await self._evaluate()
+                log.info("Held-out loss %.4f at %d tokens", self._state.val_loss, self._state.tokens)
+            except LINK_ERRORS as error:
+                log.warning("Could not evaluate (%s)", str(error) or "timed out")
+
+    async def _finish(self) -> None:
+        await until(lambda: not self._roster.empty_stages())
+        await until(lambda: all(r.drained for r in self._roster.present().values() if r.state == "training"), _DRAIN_S)
+        for lease_id in list(self._state.ledger.open):
+            self._state.ledger.close(lease_id)
+        for result in await asyncio.gather(*map(self._merge, self._stages), return_exceptions=True):
+            if result is not None:
+                raise result
+        await self._evaluate()
+
+    async def _merge(self, stage: int) -> None:
+        """One replica takes the mean of all and the others copy it, so the coordinator need never see weights."""
+        leader, *others = self._replicas(stage)
+        if others:
+            await self._order(leader, Merge(peers=tuple(others), keep_own=True), Done)
+        for other in others:
+            await self._order(other, Merge(peers=(leader,), keep_own=False), Done)
+        if self._backups.enabled and not await self._backups.take(self._network, stage, [leader]):
+            raise Refused(f"the last snapshot of stage {stage} was not saved")
+
+    async def _evaluate(self) -> None:
+        self._state.val_loss = (await self._order(self._replicas(0)[0], Evaluate(), Evaluated)).loss
+
+    def _replicas(self, stage: int) -> list[str]:
+        if not (replicas := self._roster.training(stage)):
+            raise Refused(f"stage {stage} has no node")
+        return replicas
+
+    async def _order(self, peer: str, order: Message, reply: type[M]) -> M:
+        """An order may take minutes on a large model, so it lasts as long as the peer keeps reporting."""
+
+        async def gone() -> M:
+            await until(lambda: self._roster.report_of(peer) is None, poll_s=0.2)
+            raise ConnectionError(f"{peer} fell silent")
+
+        with await self._network.open(peer, Lane.ORDER) as link:
+            return await first_of(link.ask(order, reply, timeout_s=3600), gone())

@@ -1,0 +1,157 @@
+"""Starting and stopping the coordinator."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass, replace
+from typing import Any
+
+from node.coordinator.backups import Backups
+from node.coordinator.conductor import Conductor
+from node.coordinator.desk import Desk
+from node.coordinator.overview import Overview
+from node.coordinator.roster import Roster
+from node.coordinator.state import RunState
+from node.http import HttpAddress, serve_metrics
+from node.invites import CoordinatorAddresses
+from node.lifecycle import alongside, first_of
+from node.metrics import coordinator_metrics
+from node.run_folder import RunFolder, check_change
+from node.status import Status, one_line
+from node.stored import load
+from protocol.credentials import Ticket
+from protocol.errors import SwarmError
+from swarm.addresses import Address, check_can_listen
+from swarm.directory import Directory, start_dht
+from swarm.host import HostConfig, HostDied
+from swarm.network import Network
+from swarm.relay import start_peer
+from swarm.traffic import Traffic
+
+log = logging.getLogger(__name__)
+
+DEFAULT_PORT = 7447
+_STATUS_S = 0.5
+_SAVE_S = 2.0
+_LOG_S = 30.0
+
+
+@dataclass(frozen=True)
+class CoordinatorSettings:
+    listen: Address | None
+    announce: tuple[Address, ...]
+    http: HttpAddress
+    wait_for: int = 0
+    upnp: bool = False
+
+
+class Coordinator:
+    """The caller holds the run's folder."""
+
+    def __init__(self, folder: RunFolder, settings: CoordinatorSettings) -> None:
+        self._folder, self._settings = folder, settings
+        self._identity = folder.identity()
+        self._state = _load_state(folder)
+        self._backups = Backups(folder, self._identity.peer_id, self._state.manifest)
+        self._roster = Roster(folder, self._identity, self._state, self._backups.has)
+        self._overview = Overview(self._identity.peer_id, self._state, self._roster, self._backups)
+
+    async def run(self, stop: asyncio.Event) -> None:
+        if self._state.phase == "finished":
+            log.info("This run is finished. To train on, raise `tokens` in %s.", self._folder.manifest_file)
+            return
+        async with serve_metrics(self._settings.http, lambda: coordinator_metrics(self._overview.status())) as url:
+            log.info("Metrics are at %s", url)
+            try:
+                async with alongside(self._keep_records()):
+                    await first_of(stop.wait(), self._stay_online(url))
+            finally:
+                self._write_records(with_state=True)
+
+    async def _stay_online(self, metrics_url: str) -> bool:
+        while True:
+            try:
+                await self._go_online(metrics_url)
+                return True
+            except HostDied as error:
+                log.warning("Our libp2p daemon died (%s). Starting another.", error)
+                await asyncio.sleep(1)
+
+    async def _go_online(self, metrics_url: str) -> None:
+        settings, run = self._settings, self._identity.peer_id
+        config = HostConfig(self._folder.key_file, self._listen_address(), settings.announce, True, settings.upnp)
+        async with start_peer(config) as host, alongside(host.watch()):
+            network = Network(host, run, Traffic())
+            network.ticket = self._identity.sign(Ticket(peer=run, name="coordinator", expires=2.0**53))
+            try:
+                Desk(self._folder, self._identity, self._state, self._roster, self._backups, network)
+                directory = Directory(network, await start_dht(network, stores=True), self._state.manifest.stages)
+                await network.listen()
+                known = CoordinatorAddresses(addresses=host.addresses, port=host.port, metrics=metrics_url)
+                known.save(self._folder.addresses_file)
+                for address in host.addresses:
+                    log.info("Listening at %s/p2p/%s", address, run)
+                async with alongside(*self._call_back(network, directory)):
+                    await Conductor(self._state, self._roster, self._backups, network, settings.wait_for).run()
+            finally:
+                await network.close()
+
+    def _call_back(self, network: Network, directory: Directory) -> list[Coroutine[Any, Any, bool]]:
+        """libp2p waits longer after each failed dial, so after an outage it is quicker if we call the workers."""
+        peers = {p: r for p, r in self._state.peers.items() if r.ticket_expires > time.time() and not r.left}
+        for peer, record in peers.items():
+            network.remember(peer, record.addresses)
+        return [directory.enter([peer]) for peer in peers]
+
+    def _listen_address(self) -> Address:
+        """Unless told a port, keep the one that invites and workers already know."""
+        asked, known = self._settings.listen, load(CoordinatorAddresses, self._folder.addresses_file)
+        if asked is not None and asked.port:
+            return asked
+        anywhere = asked or Address("ip4", "0.0.0.0", 0)
+        usual = replace(anywhere, port=known.port if known else 0 if asked else DEFAULT_PORT)
+        try:
+            check_can_listen(usual)
+        except SwarmError:
+            if known is not None and asked is None:
+                raise
+            log.warning("Port %d is in use, so taking another. Only new invites will name it.", usual.port)
+            return anywhere
+        return usual
+
+    async def _keep_records(self) -> None:
+        saved_at = logged_at = time.monotonic()
+        summary = ("", "")
+        while True:
+            now = time.monotonic()
+            status = self._write_records(with_state=now - saved_at >= _SAVE_S)
+            saved_at = now if now - saved_at >= _SAVE_S else saved_at
+            if (status.phase, status.note) != summary or now - logged_at >= _LOG_S:
+                summary, logged_at = (status.phase, status.note), now
+                log.info("%s", one_line(status))
+            await asyncio.sleep(_STATUS_S)
+
+    def _write_records(self, *, with_state: bool) -> Status:
+        status = self._overview.status()
+        try:
+            if with_state:
+                self._state.save(self._folder.state_file)
+            status.save(self._folder.status_file, durable=False)
+        except OSError as error:
+            status.note = f"Cannot write in {self._folder.path} ({error.strerror}). Free some disk space."
+        return status
+
+
+def _load_state(folder: RunFolder) -> RunState:
+    manifest = folder.manifest()
+    if not (folder.blobs / manifest.data.index).is_file():
+        raise SwarmError(f"The token shards in {folder.blobs} are missing. Restore them, or start a new run.")
+    state = load(RunState, folder.state_file)
+    if state is None:
+        return RunState(manifest=manifest)
+    check_change(state.manifest, manifest)
+    state.manifest = manifest
+    if state.phase in ("draining", "finished") and state.tokens < manifest.tokens:
+        state.phase = "waiting"
+    return state

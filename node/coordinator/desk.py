@@ -1,0 +1,172 @@
+"""The coordinator's answers to workers."""
+
+import asyncio
+import logging
+import time
+
+from node.coordinator.backups import Backups
+from node.coordinator.roster import COPIED_IDENTITY, Roster
+from node.coordinator.state import RunState
+from node.lifecycle import until
+from node.run_folder import RunFolder
+from protocol import messages as m
+from protocol.errors import BadFrame, SwarmError
+from protocol.framing import Lane
+from protocol.identity import Identity
+from protocol.ledger import MAX_LEASES_PER_PEER
+from protocol.shards import blob_hash
+from protocol.tally import check_tally
+from swarm.link import STALL_S, Link, Refused
+from swarm.network import Network, first_message
+from swarm.relay import dial_back
+
+log = logging.getLogger(__name__)
+
+_RIVAL_WAIT_S = 3.0
+
+
+class Desk:
+    def __init__(
+        self, folder: RunFolder, identity: Identity, state: RunState, roster: Roster, backups: Backups, network: Network
+    ) -> None:
+        self._folder, self._identity, self._state = folder, identity, state
+        self._roster, self._backups, self._network = roster, backups, network
+        self._manifest = identity.sign(state.manifest)
+        self._reporting: dict[str, Link] = {}
+        network.handlers |= {
+            Lane.DOOR: self._door,
+            Lane.CONTROL: self._control,
+            Lane.DATA: self._data,
+            Lane.STATE: backups.serve,
+        }
+
+    async def _door(self, link: Link) -> None:
+        match await first_message(link):
+            case m.Probe():
+                phase = self._state.phase
+                await link.send(
+                    m.Probed(run=self._network.run, role="coordinator", state=phase, stage=None, time=time.time())
+                )
+            case m.Join() as join:
+                try:
+                    self._roster.admit(link.peer, join.secret)
+                except SwarmError as error:
+                    log.error("%s", error)
+                    raise Refused(
+                        "The coordinator cannot read its record of this invite. Ask for a new one.", final=True
+                    ) from None
+                await self._refuse_rival(link.peer, join.incarnation)
+                ticket, _ = self._roster.papers(link.peer)
+                self._commit()
+                await link.send(m.Admitted(ticket=ticket), self._manifest.pack())
+            case other:
+                raise link.unsolicited(other)
+
+    async def _refuse_rival(self, peer: str, incarnation: bytes) -> None:
+        """A process that was just killed looks present for a moment. One that reports again is really there."""
+        before = self._roster.report_of(peer)
+        if before is not None and before.incarnation != incarnation:
+            await until(lambda: self._roster.report_of(peer) is not before, _RIVAL_WAIT_S)
+            after = self._roster.report_of(peer)
+            if after is not None and after is not before and after.incarnation == before.incarnation:
+                raise Refused(COPIED_IDENTITY, final=True)
+
+    async def _control(self, link: Link) -> None:
+        if link.peer not in self._state.peers:
+            raise Refused("this peer has not been admitted")
+        try:
+            while True:
+                async with asyncio.timeout(STALL_S):
+                    request = (await link.receive()).message
+                await link.send(await self._answer(link, request))
+        finally:
+            if self._reporting.get(link.peer) is link:
+                del self._reporting[link.peer]
+                self._roster.contacts[link.peer].connected = False
+
+    async def _answer(self, link: Link, request: m.Message) -> m.Message:
+        peer = link.peer
+        match request:
+            case m.Report():
+                if self._reporting.get(peer) is not link:
+                    await self._refuse_rival(peer, request.incarnation)
+                elif request.incarnation.hex() != self._state.peers[peer].incarnation:
+                    raise link.unsolicited(request)
+                self._on_report(peer, request)
+                self._reporting[peer] = link
+                return self._directive(peer)
+            case m.AskStage():
+                self._roster.grant(peer, request)
+                _, grant = self._roster.papers(peer)
+                assert grant is not None
+                self._commit()
+                return m.Granted(grant=grant)
+            case m.AskLease():
+                return self._lease(peer, request.samples)
+            case m.DialBack():
+                return m.Dialled(reached=await dial_back(link.address, request.port))
+            case m.BackUp() if link.stage is not None:
+                needed = self._backups.enabled and set(self._roster.training(link.stage)) <= {peer}
+                if needed and link.stage == self._state.peers[peer].stage:
+                    await self._backups.take(self._network, link.stage, [peer])
+                return m.Done()
+            case _:
+                raise link.unsolicited(request)
+
+    def _on_report(self, peer: str, report: m.Report) -> None:
+        ledger = self._state.ledger
+        if report.stage is not None and report.stage not in self._state.peers[peer].held:
+            raise Refused(f"stage {report.stage} was never granted to this node")
+        for signed in report.tallies:
+            try:
+                ledger.record(*check_tally(signed, run=self._network.run))
+            except BadFrame as error:
+                self._network.traffic.bad_frames[error.reason] += 1
+        restarted = self._roster.record(peer, report)
+        self._network.remember(peer, report.addresses)
+        if restarted or report.gone:
+            for lease in ledger.held_by(peer):
+                ledger.close(lease)
+        if report.gone:
+            log.info("%s (%s) has left", self._state.peers[peer].name, peer)
+
+    def _directive(self, peer: str) -> m.Directive:
+        ticket, grant = self._roster.papers(peer)
+        return m.Directive(
+            phase=self._state.phase,
+            time=time.time(),
+            manifest=blob_hash(self._manifest.body),
+            settlement=self._state.ledger.settlement(),
+            ticket=ticket,
+            grant=grant,
+            allowed=tuple(self._roster.allowed(peer)),
+            absent=self._roster.absent(),
+        )
+
+    def _lease(self, peer: str, samples: int) -> m.Leased:
+        ledger, manifest = self._state.ledger, self._state.manifest
+        if self._state.peers[peer].stage != 0 or self._state.phase not in ("waiting", "training"):
+            raise Refused("leases are for first-stage nodes, while the run trains")
+        if len(ledger.held_by(peer)) >= MAX_LEASES_PER_PEER:
+            raise Refused("this node holds too many leases")
+        left = -(-(manifest.tokens - self._state.tokens) // manifest.microbatch_tokens)
+        lease = ledger.lease(peer, max(1, min(samples, left)))
+        self._commit()
+        return m.Leased(lease=self._identity.sign(lease))
+
+    def _commit(self) -> None:
+        """Nothing signed leaves before it is on disk, or a restart could lease the same ids twice."""
+        try:
+            self._state.save(self._folder.state_file)
+        except OSError as error:
+            raise Refused(f"the coordinator cannot write its state: {error.strerror}") from None
+
+    async def _data(self, link: Link) -> None:
+        async with asyncio.timeout(STALL_S):
+            request, _ = await link.expect(m.GetBlob)
+        try:
+            data = await asyncio.to_thread((self._folder.blobs / request.hash).read_bytes)
+        except OSError:
+            log.warning("%s asked for %s, which cannot be read", link.peer, self._folder.blobs / request.hash)
+            raise Refused("the coordinator does not have that shard") from None
+        await link.send(m.Blob(), data)

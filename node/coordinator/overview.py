@@ -1,0 +1,96 @@
+"""Putting the coordinator's knowledge together as a `Status`."""
+
+import time
+from collections import deque
+from statistics import fmean
+
+from node.coordinator.backups import Backups
+from node.coordinator.roster import Roster
+from node.coordinator.state import PeerRecord, RunState
+from node.status import PeerStatus, StageStatus, Status
+
+_WINDOW_LIMITED = 0.25
+
+
+class Overview:
+    def __init__(self, run: str, state: RunState, roster: Roster, backups: Backups) -> None:
+        self._run, self._state, self._roster, self._backups = run, state, roster, backups
+        self._counts: deque[tuple[float, int]] = deque()
+
+    def status(self) -> Status:
+        state, ledger, manifest = self._state, self._state.ledger, self._state.manifest
+        if losses := [report.loss for report in self._roster.present().values() if report.loss is not None]:
+            state.loss = fmean(losses)
+        peers = [self._peer(peer, record) for peer, record in state.peers.items()]
+        empty = [] if state.phase == "finished" else self._roster.empty_stages()
+        size, tokens = manifest.microbatch_tokens, max(state.tokens, 1)
+        pipe_bytes = sum(peer.totals.sent_bytes.get("pipe", 0) for peer in peers)
+        return Status(
+            run=self._run,
+            name=manifest.name,
+            phase="paused" if empty and state.phase != "waiting" else state.phase,
+            note=" ".join(map(self._why_empty, empty[:3])) or self._speed_note(peers),
+            budget=manifest.tokens,
+            tokens=state.tokens,
+            tokens_leased=ledger.leased * size,
+            tokens_dropped=ledger.all_dropped * size,
+            tokens_returned=ledger.returned * size,
+            tokens_open=sum(lease.samples - lease.trained - lease.dropped for lease in ledger.open.values()) * size,
+            tokens_per_s=self._rate(),
+            loss=state.loss,
+            val_loss=state.val_loss,
+            averaging_rounds=sum(peer.totals.averaging_rounds for peer in peers) // 2,
+            wire_bytes_per_token=pipe_bytes / max(manifest.stages - 1, 1) / tokens,
+            total_bytes_per_token=sum(sum(peer.totals.sent_bytes.values()) for peer in peers) / tokens,
+            stages=[
+                StageStatus(replicas=len(self._roster.training(stage)), snapshot_age_s=self._backups.age_s(stage))
+                for stage in range(manifest.stages)
+            ],
+            peers=peers,
+        )
+
+    def _peer(self, peer: str, record: PeerRecord) -> PeerStatus:
+        report, totals = self._roster.report_of(peer), record.totals
+        missing = "left" if record.left else "lost" if record.incarnation else "joining"
+        return PeerStatus(
+            id=peer,
+            name=record.name,
+            stage=record.stage if report is None else report.stage,
+            state=missing if report is None else report.state,
+            tokens=totals.tokens,
+            tokens_per_s=0.0 if report is None else report.tokens_per_s,
+            window_limited=report is not None and self._roster.contacts[peer].window_share > _WINDOW_LIMITED,
+            addresses=record.addresses,
+            note="" if report is None else report.note,
+            totals=totals,
+        )
+
+    def _why_empty(self, stage: int) -> str:
+        present = self._roster.present()
+        if self._roster.is_stranded(stage):
+            return f"Stage {stage} has no node and no snapshot: it goes on when a node that held it returns."
+        if any(self._state.peers[peer].stage == stage for peer in present):
+            return f"Stage {stage} waits for a node that is getting ready."
+        spare = [p for p, r in present.items() if r.stage is None or len(self._roster.training(r.stage)) > 1]
+        if spare and not any(stage in self._roster.custody_allows(peer) for peer in spare):
+            return (
+                f"Stage {stage} has no node, and the custody limit ({self._state.manifest.custody_limit} per invite) "
+                "keeps spare nodes from taking it: invite another volunteer, or raise stages_per_volunteer."
+            )
+        return f"Stage {stage} has no node: " + ("a spare one may move to it." if spare else "start or invite one.")
+
+    def _speed_note(self, peers: list[PeerStatus]) -> str:
+        if self._state.phase != "training" or not any(peer.window_limited for peer in peers):
+            return ""
+        capacities = [sum(p.tokens_per_s for p in peers if p.stage == s) for s in range(self._state.manifest.stages)]
+        if self._rate() > (1 - _WINDOW_LIMITED) * min(capacities):
+            return ""  # The window only holds faster stages to the pace of the slowest.
+        return "The window limits speed: a larger pipeline.tokens_per_step would cover the round trip."
+
+    def _rate(self) -> float:
+        now = time.monotonic()
+        self._counts.append((now, self._state.tokens))
+        while len(self._counts) > 2 and self._counts[1][0] < now - 10:
+            self._counts.popleft()
+        since, tokens = self._counts[0]
+        return (self._state.tokens - tokens) / max(now - since, 1.0)

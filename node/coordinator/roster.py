@@ -1,0 +1,137 @@
+"""Who is in the run: admission, tickets, who is present, and who may hold which stage."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from node.coordinator.state import PeerRecord, RunState
+from node.invites import find_invite, invite_id
+from node.run_folder import RunFolder
+from protocol.credentials import CLAIM_TTL_S, Grant, Ticket
+from protocol.identity import Identity, Signed
+from protocol.liveness import Patience
+from protocol.messages import AskStage, Report, WorkerStats
+from swarm.link import Refused
+
+log = logging.getLogger(__name__)
+
+COPIED_IDENTITY = (
+    "Another running node has this identity, so its folder was probably copied. "
+    "Stop that node, or join with a new --dir."
+)
+
+
+@dataclass
+class Contact:
+    """What this process has seen of a peer."""
+
+    patience: Patience
+    report: Report | None = None
+    connected: bool = True
+    window_share: float = 0.0
+    """The share of its recent time that it spent waiting on a full window."""
+
+
+class Roster:
+    def __init__(self, folder: RunFolder, identity: Identity, state: RunState, has_snapshot: Callable[[int], bool]):
+        self.contacts: dict[str, Contact] = {}
+        self._folder, self._identity, self._state, self._has_snapshot = folder, identity, state, has_snapshot
+        self._papers: dict[str, tuple[Signed, Signed | None]] = {}
+
+    def admit(self, peer: str, secret: bytes) -> None:
+        """An invite is spent once for each identity. A known peer needs none, so it can return after expiry."""
+        if peer in self._state.peers:
+            return
+        key = invite_id(secret)
+        invite = find_invite(self._folder, key)
+        again = "Ask the coordinator for a new one."
+        if invite is None:
+            raise Refused(f"This run does not know that invite; it may have been withdrawn. {again}", final=True)
+        if invite.expires < time.time():
+            raise Refused(f"This invite has expired. {again}", final=True)
+        if sum(record.invite == key for record in self._state.peers.values()) >= invite.uses:
+            raise Refused(f"This invite has been used up (it admits {invite.uses}). {again}", final=True)
+        self._state.peers[peer] = PeerRecord(name=invite.name, invite=key, owner=invite.owner)
+        log.info("Admitted %s as %s", peer, invite.name)
+
+    def papers(self, peer: str) -> tuple[Signed, Signed | None]:
+        """A ticket and a grant that would outlast an outage that began now, and a claim signed at its end."""
+        record, now = self._state.peers[peer], time.time()
+        needed_s = self._state.manifest.outage_s + CLAIM_TTL_S
+        if peer not in self._papers or record.ticket_expires < now + 1.1 * needed_s:
+            record.ticket_expires = expires = now + 1.25 * needed_s
+            ticket = self._identity.sign(Ticket(peer=peer, name=record.name, expires=expires))
+            grant = None if record.stage is None else Grant(peer=peer, stage=record.stage, expires=expires)
+            self._papers[peer] = ticket, None if grant is None else self._identity.sign(grant)
+        return self._papers[peer]
+
+    def record(self, peer: str, report: Report) -> bool:
+        """Returns whether this is the first report of a new process."""
+        record, now = self._state.peers[peer], time.monotonic()
+        restarted = record.incarnation != report.incarnation.hex()
+        if restarted:
+            record.incarnation, record.earlier, record.current = report.incarnation.hex(), record.totals, WorkerStats()
+        if restarted or peer not in self.contacts:
+            self.contacts[peer] = Contact(Patience(now))
+        contact = self.contacts[peer]
+        if contact.report is not None and (elapsed_s := now - contact.patience.heard_at) > 0:
+            share = (report.stats.window_full_s - record.current.window_full_s) / elapsed_s
+            contact.window_share += min(1, elapsed_s / 10) * (share - contact.window_share)
+        contact.patience.heard(now)
+        contact.report, contact.connected = report, not report.gone
+        record.current, record.addresses, record.left = report.stats, report.addresses, report.gone
+        return restarted
+
+    def report_of(self, peer: str) -> Report | None:
+        """Its last report, if it is still with us."""
+        contact = self.contacts.get(peer)
+        if contact is None or not contact.connected or contact.patience.has_run_out(time.monotonic()):
+            return None
+        return contact.report
+
+    def present(self) -> dict[str, Report]:
+        return {peer: report for peer in self.contacts if (report := self.report_of(peer)) is not None}
+
+    def training(self, stage: int) -> list[str]:
+        return [peer for peer, report in self.present().items() if (report.stage, report.state) == (stage, "training")]
+
+    def empty_stages(self) -> list[int]:
+        filled = {report.stage for report in self.present().values() if report.state == "training"}
+        return [stage for stage in range(self._state.manifest.stages) if stage not in filled]
+
+    def absent(self) -> tuple[str, ...]:
+        recent = time.monotonic() - CLAIM_TTL_S
+        silent = [p for p, c in self.contacts.items() if c.patience.heard_at > recent and self.report_of(p) is None]
+        return tuple(silent[:64])
+
+    def custody_allows(self, peer: str) -> list[int]:
+        record, manifest = self._state.peers[peer], self._state.manifest
+        held = {stage for other in self._state.peers.values() if other.invite == record.invite for stage in other.held}
+        return list(range(manifest.stages)) if record.owner or len(held) < manifest.custody_limit else sorted(held)
+
+    def is_stranded(self, stage: int) -> bool:
+        """It has been trained, and only a node that held it can bring its weights back."""
+        return self._state.tokens > 0 and not self._has_snapshot(stage) and not self.training(stage)
+
+    def allowed(self, peer: str) -> list[int]:
+        record = self._state.peers[peer]
+        return [stage for stage in self.custody_allows(peer) if stage == record.stage or not self.is_stranded(stage)]
+
+    def grant(self, peer: str, request: AskStage) -> None:
+        record, stage = self._state.peers[peer], request.stage
+        if stage == record.stage:
+            return
+        if stage not in self.allowed(peer):
+            raise Refused(f"stage {stage} is not open to this node")
+        holders = [p for p, r in self.present().items() if self._state.peers[p].stage == stage and r.state != "leaving"]
+        if len(holders) > request.seen:
+            raise Refused(f"others have just taken stage {stage}")
+        if record.stage is not None and self._staying(record.stage) == [peer]:
+            raise Refused(f"this node is the last of stage {record.stage}")
+        record.stage, record.held = stage, sorted({*record.held, stage})
+        self._papers.pop(peer, None)
+        log.info("%s (%s) takes stage %d", record.name, peer, stage)
+
+    def _staying(self, stage: int) -> list[str]:
+        return [peer for peer in self.training(stage) if self._state.peers[peer].stage == stage]

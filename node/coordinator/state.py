@@ -1,0 +1,52 @@
+"""What the coordinator must not forget when it restarts."""
+
+from collections import Counter
+
+from pydantic import BaseModel, Field
+
+from node.stored import Document
+from protocol.ledger import Ledger
+from protocol.manifest import Manifest
+from protocol.messages import Phase, WorkerStats
+
+
+class PeerRecord(BaseModel):
+    name: str
+    invite: str
+    owner: bool
+    incarnation: str = ""
+    ticket_expires: float = 0.0
+    stage: int | None = None
+    held: list[int] = []
+    """Every stage that it was ever granted."""
+    addresses: tuple[str, ...] = ()
+    left: bool = False
+    earlier: WorkerStats = WorkerStats()
+    """The totals of its earlier processes."""
+    current: WorkerStats = WorkerStats()
+
+    @property
+    def totals(self) -> WorkerStats:
+        earlier, current = self.earlier.model_dump(), self.current.model_dump()
+        return WorkerStats.model_validate({key: _add(value, current[key]) for key, value in earlier.items()})
+
+
+class RunState(Document):
+    manifest: Manifest
+    phase: Phase = "waiting"
+    loss: float | None = None
+    val_loss: float | None = None
+    ledger: Ledger = Field(default_factory=Ledger)
+    peers: dict[str, PeerRecord] = {}
+
+    @property
+    def tokens(self) -> int:
+        return self.ledger.all_trained * self.manifest.microbatch_tokens
+
+
+def _add(a: float | dict[str, int], b: float | dict[str, int]) -> float | dict[str, int]:
+    """Saturates, so that no figure a peer reports can make a total invalid."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return {key: min(count, 2**62) for key, count in (Counter(a) + Counter(b)).most_common(32)}
+    assert not isinstance(a, dict) and not isinstance(b, dict)
+    return min(a + b, 2**62)

@@ -1,0 +1,66 @@
+"""Showing a run's status in a terminal. Whatever a user or peer typed is shown as plain text."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress import Progress
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from node.status import GONE, Status, one_line
+from protocol.record import printable
+
+_LINE_EVERY_S = 5.0
+
+
+def render(status: Status, *, brief: bool = False) -> RenderableType:
+    """`brief` shortens ids, and leaves out the peers that have gone while others remain."""
+    table = Table("Name", "Stage", "State", "Tokens", box=None, header_style="dim", pad_edge=False)
+    table.add_column("Peer", overflow="fold")
+    present = [peer for peer in status.peers if peer.state not in GONE]
+    peers = sorted(present if brief and present else status.peers, key=lambda p: (p.stage is None, p.stage, p.name))
+    for peer in peers:
+        stage = "" if peer.stage is None else str(peer.stage)
+        cells = (peer.name, stage, peer.state, f"{peer.tokens:,}", f"…{peer.id[-8:]}" if brief else peer.id)
+        table.add_row(*map(_plain, cells))
+    notes = [_plain(f"{peer.name}: {peer.note}", "yellow") for peer in peers if peer.note]
+    heldout = [] if status.val_loss is None else [Text(f"Held-out loss: {status.val_loss:.4f} nats per token")]
+    bar = ProgressBar(status.budget, min(status.tokens, status.budget), width=60)
+    return Group(_plain(f"{status.name}  {one_line(status)}", "bold"), *heldout, bar, Text(), table, *notes)
+
+
+@contextmanager
+def watch(console: Console) -> Iterator[Callable[[Status], None]]:
+    """A live display on a terminal, and otherwise a line now and then."""
+    if console.is_terminal:
+        with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
+            yield lambda status: live.update(render(status, brief=True), refresh=True)
+        return
+    shown, shown_at = "", 0.0
+
+    def print_line(status: Status) -> None:
+        nonlocal shown, shown_at
+        if status.phase != shown or time.monotonic() - shown_at > _LINE_EVERY_S:
+            shown, shown_at = status.phase, time.monotonic()
+            say(console, one_line(status))
+
+    yield print_line
+
+
+@contextmanager
+def reading_progress(console: Console) -> Iterator[Callable[[int, int], None]]:
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Reading text", total=None)
+        yield lambda done, total: progress.update(task, completed=done, total=total)
+
+
+def say(console: Console, text: str) -> None:
+    console.print(_plain(text), soft_wrap=True)
+
+
+def _plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)

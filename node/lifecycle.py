@@ -1,0 +1,102 @@
+"""What both daemons need in order to run: logs, an event loop, signals, and tasks that end together."""
+
+import asyncio
+import logging
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+import uvloop
+
+from protocol.record import printable
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
+def start_logging(*, verbose: bool = False) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    for package in ("node", "swarm"):
+        logging.getLogger(package).setLevel(logging.DEBUG if verbose else logging.INFO)
+
+
+def run_daemon(main: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> None:
+    """The first SIGINT or SIGTERM sets the event that `main` is given. A second one cancels it."""
+
+    async def with_signals() -> None:
+        stop = asyncio.Event()
+        task = asyncio.create_task(main(stop))
+
+        def on_signal() -> None:
+            if stop.is_set():
+                task.cancel()
+            else:
+                log.info("Stopping. Press Ctrl+C again to stop without saving.")
+                stop.set()
+
+        loop = asyncio.get_running_loop()
+        loop.set_exception_handler(_on_stray_error)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, on_signal)
+        with suppress(asyncio.CancelledError):
+            await task
+
+    uvloop.run(with_signals())
+
+
+def _on_stray_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """hivemind leaves tasks to fail unwatched when a peer or p2pd goes. Our own tasks all have an owner."""
+    log.debug("%s: %r", context["message"], context.get("exception"))
+
+
+@asynccontextmanager
+async def alongside(*helpers: Coroutine[Any, Any, Any]) -> AsyncIterator[None]:
+    """Run `helpers` while the block runs. If one fails, the block is cancelled and that error is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(helper) for helper in helpers]
+            yield
+            for task in tasks:
+                task.cancel()
+    except BaseExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
+
+
+async def first_of(*racers: Coroutine[Any, Any, T]) -> T:
+    """The result of whichever ends first. The others are cancelled, and have ended when this returns."""
+    tasks = [asyncio.create_task(racer) for racer in racers]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return next(task for task in tasks if task in done).result()
+
+
+async def until(condition: Callable[[], object], timeout_s: float | None = None, poll_s: float = 0.05) -> None:
+    """Returns when `condition` holds or the time is up, whichever is first."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            while not condition():  # noqa: ASYNC110 (the conditions span several owners, with no one event to wait on)
+                await asyncio.sleep(poll_s)
+
+
+async def nap(wake: asyncio.Event, seconds: float) -> bool:
+    """Sleep, unless `wake` is set first. Returns whether it was."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await wake.wait()
+    woken = wake.is_set()
+    wake.clear()
+    return woken

@@ -1,0 +1,144 @@
+"""A whole swarm on this machine: the same daemons that separate machines run, each in a process of its own."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from node.files import is_held, write_atomic
+from node.invites import CoordinatorAddresses, IssuedInvite, issue_invite
+from node.run_folder import RunFolder
+from node.status import Status, read_status
+from node.stored import load
+from protocol.errors import SwarmError
+from protocol.invite import Invite
+from swarm.child import tethered
+
+ERROR_PREFIX = "swarm: "
+
+_LOOPBACK = ["--listen", "/ip4/127.0.0.1/tcp/0"]
+_MAX_RESTARTS = 3
+_WORKERS_STOP_S = 6.5
+_COORDINATOR_STOP_S = 2.0
+
+
+@dataclass
+class _Daemon:
+    name: str
+    arguments: list[str]
+    log: Path
+    process: subprocess.Popen[bytes] | None = None
+    restarts: int = 0
+
+    def start(self) -> None:
+        # -P, or a folder called `node` in the working directory would be imported in place of ours.
+        argv = tethered([sys.executable, "-P", "-m", "node", *self.arguments], signal.SIGTERM)
+        threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | threads
+            )
+
+    @property
+    def exit_code(self) -> int | None:
+        return None if self.process is None else self.process.poll()
+
+    def last_words(self) -> str:
+        lines = self.log.read_text(errors="replace").splitlines() or ["it said nothing"]
+        return lines[-1].removeprefix(ERROR_PREFIX)
+
+
+class LocalSwarm:
+    def __init__(self, folder: RunFolder, workers: int, device: str, say: Callable[[str], None]) -> None:
+        self._folder, self._say = folder, say
+        self._stopping = False
+        home = folder.path.resolve()
+        (home / "logs").mkdir(exist_ok=True)
+        arguments = ["coordinator", str(home), *_LOOPBACK, "--wait-for", str(workers)]
+        self._coordinator = _Daemon("coordinator", arguments, home / "logs" / "coordinator.log")
+        self._homes = {f"local-{index}": home / "workers" / f"local-{index}" for index in range(workers)}
+        threads = max(1, (os.cpu_count() or 1) // workers)
+        options = [*_LOOPBACK, "--http", "127.0.0.1:0", "--device", device, "--threads", str(threads)]
+        self._workers = [
+            _Daemon(name, ["join", str(path / "invite"), "--dir", str(path), *options], home / "logs" / f"{name}.log")
+            for name, path in self._homes.items()
+        ]
+
+    def run(self, show: Callable[[Status], None]) -> Status:
+        """Returns when the run has finished or a signal has stopped it. No daemon is left either way."""
+        if is_held(self._folder.path):
+            raise SwarmError(f"A coordinator is already running in {self._folder.path}. Stop it, or use another --dir.")
+        handlers = {number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            if (addresses := self._start_coordinator()) is not None:
+                self._start_workers(addresses)
+            while not self._stopping and self._coordinator.exit_code != 0:
+                self._supervise()
+                show(read_status(self._folder))
+                time.sleep(0.25)
+        finally:
+            _stop(self._workers, _WORKERS_STOP_S)
+            _stop([self._coordinator], _COORDINATOR_STOP_S)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        status = read_status(self._folder)
+        show(status)
+        return status
+
+    def _on_signal(self, *_: object) -> None:
+        self._stopping = True
+
+    def _start_coordinator(self) -> tuple[str, ...] | None:
+        """Its addresses, or None if it has nothing left to do."""
+        file = self._folder.addresses_file
+        before = file.stat().st_mtime_ns if file.exists() else None
+        self._coordinator.start()
+        while not self._stopping and self._coordinator.exit_code != 0:
+            if file.exists() and file.stat().st_mtime_ns != before and (known := load(CoordinatorAddresses, file)):
+                self._say(f"Metrics: {known.metrics}")
+                return known.addresses
+            self._supervise()
+            time.sleep(0.05)
+        return None
+
+    def _start_workers(self, addresses: tuple[str, ...]) -> None:
+        for worker in self._workers:
+            file = self._homes[worker.name] / "invite"
+            if file.exists():
+                invite = Invite.from_text(file.read_text()).model_copy(update={"addresses": addresses})
+            else:
+                terms = IssuedInvite(name=worker.name, uses=1, expires=2.0**53, owner=True)
+                invite = issue_invite(self._folder, terms, addresses)
+            file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            write_atomic(file, invite.to_text().encode() + b"\n")
+            worker.start()
+
+    def _supervise(self) -> None:
+        """A daemon that was killed is started again, as a volunteer's would be. One that gave up ends the swarm."""
+        for daemon in (self._coordinator, *self._workers):
+            code = daemon.exit_code
+            if code is not None and code < 0 and daemon.restarts < _MAX_RESTARTS:
+                self._say(f"{daemon.name} was killed by signal {-code}. Starting it again.")
+                daemon.restarts += 1
+                daemon.start()
+            elif code is not None and code < 0:
+                raise SwarmError(f"{daemon.name} keeps being killed. Is this machine out of memory? See {daemon.log}.")
+            elif code:
+                raise SwarmError(f"{daemon.name} stopped: {daemon.last_words()} (See {daemon.log}.)")
+
+
+def _stop(daemons: list[_Daemon], timeout_s: float) -> None:
+    processes = [daemon.process for daemon in daemons if daemon.process is not None]
+    for process in processes:
+        process.terminate()
+    deadline = time.monotonic() + timeout_s
+    for process in processes:
+        try:
+            process.wait(max(0.0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()

@@ -1,0 +1,135 @@
+"""A run's folder: its key, manifest and shards, and all that its coordinator remembers."""
+
+import re
+import secrets
+import shutil
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from node.corpus.text import read_text
+from node.files import write_atomic
+from node.stored import load_identity
+from protocol import stability
+from protocol.errors import SwarmError
+from protocol.identity import Identity
+from protocol.manifest import Manifest
+from protocol.presets import configure, flatten, manifest_from
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """What `swarm init` was asked for."""
+
+    preset: str
+    changes: Mapping[str, Any]
+    data: Sequence[Path] = ()
+    field: str = "text"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest_file = path / "run.toml"
+        self.key_file = path / "run.key"
+        self.state_file = path / "state.json"
+        self.status_file = path / "status.json"
+        self.addresses_file = path / "addresses.json"
+        self.blobs = path / "blobs"
+        self.invites = path / "invites"
+        self.snapshots = path / "snapshots"
+
+    @property
+    def exists(self) -> bool:
+        return self.manifest_file.exists()
+
+    def identity(self) -> Identity:
+        self._require()
+        return load_identity(self.key_file)
+
+    def manifest(self) -> Manifest:
+        self._require()
+        text = read_text(self.manifest_file)
+        try:
+            manifest = manifest_from(flatten(tomllib.loads(text)))
+            stability.check(manifest)
+        except tomllib.TOMLDecodeError as error:
+            raise SwarmError(f"{self.manifest_file} is not valid TOML: {error}. Correct that line.") from None
+        except SwarmError as error:
+            raise SwarmError(f"{self.manifest_file}: {error}") from None
+        return manifest
+
+    def save_manifest(self, manifest: Manifest) -> None:
+        write_atomic(self.manifest_file, tomli_w.dumps(manifest.model_dump()).encode())
+
+    def amend(self, changes: Mapping[str, Any], preset: str | None = None) -> None:
+        """Change the keys that can change, such as the budget. A preset must be the one that the run began with."""
+        before = self.manifest()
+        if preset is not None and configure(preset, changes).model.width != before.model.width:
+            raise SwarmError(f"The run in {self.path} is not of the preset {preset}. Drop --preset, or use a new --dir.")
+        after = manifest_from(flatten(before.model_dump()) | dict(changes))
+        if after != before:
+            stability.check(after)
+            check_change(before, after)
+            self.save_manifest(after)
+
+    def create(self, spec: RunSpec, progress: Callable[[int, int], None] | None = None) -> Manifest:
+        """The folder appears whole or not at all."""
+        from node.corpus.build import build_corpus
+
+        if self.exists:
+            raise SwarmError(f"{self.path} already holds a run. Choose another folder.")
+        if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
+            raise SwarmError(f"{self.path} is not an empty folder. Give the run a folder of its own.")
+        changes = {"name": self.path.resolve().name[:64], **spec.changes}
+        for key in changes:
+            if key == "model.vocab" or (key.startswith("data.") and key != "data.tokenizer"):
+                raise SwarmError(f"{key} follows from the text. Use --data and --tokenizer instead.")
+        draft = configure(spec.preset, changes)
+        stability.check(draft)
+        # Hidden, so that a data folder around it is read without it.
+        staging = RunFolder(self.path / f".init-{secrets.token_hex(4)}")
+        made = not self.path.exists()
+        try:
+            staging.blobs.mkdir(parents=True)
+            corpus = build_corpus(
+                spec.data,
+                staging.blobs,
+                tokenizer=draft.data.tokenizer,
+                context=draft.model.context,
+                field=spec.field,
+                progress=progress,
+            )
+            derived = {"model.vocab": corpus.vocab, **flatten({"data": corpus.data.model_dump()})}
+            manifest = configure(spec.preset, changes | derived)
+            staging.blobs.rename(self.blobs)
+        except BaseException:
+            shutil.rmtree(self.path if made else staging.path, ignore_errors=True)
+            raise
+        staging.path.rmdir()
+        load_identity(self.key_file, create=True)
+        self.save_manifest(manifest)
+        return manifest
+
+    def _require(self) -> None:
+        if not self.exists:
+            raise SwarmError(f"{self.path} holds no run. Create one with `swarm init`, or check the path.")
+
+
+_FIXED = re.compile(
+    r"seed|stages|custody|model\..*|data\..*|boundary\.(kind|rank|anchor_rank)|optimizer\.kind|pipeline\.microbatch_rows"
+)
+
+
+def check_change(before: Manifest, after: Manifest) -> None:
+    """Weights, sample ids and what volunteers were promised about custody all rest on these keys."""
+    old, new = flatten(before.model_dump()), flatten(after.model_dump())
+    for key, value in old.items():
+        if new[key] != value and _FIXED.fullmatch(key):
+            raise SwarmError(
+                f"{key} cannot change once a run has started. Set it back to {value!r}, or start a new run."
+            )

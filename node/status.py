@@ -1,0 +1,73 @@
+"""The run as it stands. The coordinator writes it to the run's folder, and the command line and metrics read it."""
+
+from pydantic import BaseModel
+
+from node.files import is_held
+from node.run_folder import RunFolder
+from node.stored import Document, load
+from protocol.messages import WorkerStats
+
+
+class PeerStatus(BaseModel):
+    id: str
+    name: str
+    stage: int | None
+    state: str
+    """What the peer last reported, or `left` or `lost`."""
+    tokens: int
+    tokens_per_s: float
+    """What it could do if it never waited."""
+    window_limited: bool
+    addresses: tuple[str, ...]
+    note: str
+    totals: WorkerStats
+
+
+class StageStatus(BaseModel):
+    replicas: int
+    snapshot_age_s: float | None
+
+
+class Status(Document):
+    run: str
+    name: str
+    phase: str
+    """`waiting`, `training`, `paused`, `draining`, `finished` or `stopped`."""
+    note: str = ""
+    budget: int
+    tokens: int = 0
+    tokens_leased: int = 0
+    tokens_dropped: int = 0
+    tokens_returned: int = 0
+    tokens_open: int = 0
+    tokens_per_s: float = 0.0
+    loss: float | None = None
+    val_loss: float | None = None
+    averaging_rounds: int = 0
+    wire_bytes_per_token: float = 0.0
+    total_bytes_per_token: float = 0.0
+    rotations: int = 0
+    banned: list[str] = []
+    stages: list[StageStatus] = []
+    peers: list[PeerStatus] = []
+
+
+GONE = ("left", "lost")
+
+
+def read_status(folder: RunFolder) -> Status:
+    status = load(Status, folder.status_file)
+    if status is None:
+        manifest = folder.manifest()
+        status = Status(run=folder.identity().peer_id, name=manifest.name, phase="waiting", budget=manifest.tokens)
+    if status.phase != "finished" and not is_held(folder.path):
+        status.phase, status.tokens_per_s = "stopped", 0.0
+        status.note = "The coordinator is not running; this is what it last knew. Start it with `swarm coordinator`."
+    return status
+
+
+def one_line(status: Status) -> str:
+    loss = "" if status.loss is None else f", loss {status.loss:.3f}"
+    speed = f", {status.tokens_per_s:,.0f} tokens/s" if status.tokens_per_s else ""
+    count = f"{status.tokens:,} of {status.budget:,} tokens"
+    return f"{status.phase.capitalize()}: {count}{loss}{speed}. {status.note}".strip()

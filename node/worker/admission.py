@@ -1,0 +1,76 @@
+"""Swapping an invite for a ticket and the manifest, and remembering enough to come back without the coordinator."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from node.stored import Document
+from protocol.credentials import MAX_SKEW_S
+from protocol.errors import BadFrame, SwarmError
+from protocol.framing import Lane, VersionMismatch
+from protocol.identity import Signed
+from protocol.invite import Invite
+from protocol.manifest import PROTOCOL_VERSION, Manifest
+from protocol.messages import Admitted, Directive, Join, Probe, Probed
+from swarm.link import Refused
+from swarm.network import GREETING_TIMEOUT_S, Network
+
+_MAX_MANIFEST_BYTES = 2**16
+
+
+class Membership(Document):
+    """All that a worker needs in order to rejoin while the coordinator is down."""
+
+    manifest: Signed
+    directive: Directive
+    reachable_at: tuple[str, ...]
+    peers: dict[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Admission:
+    ticket: Signed
+    manifest: Signed
+
+
+async def ask_admission(network: Network, invite: Invite, incarnation: bytes) -> Admission:
+    """Raises OSError if asking again might help, and SwarmError if it would not."""
+    try:
+        await _check_clock(network)
+        with await network.open(invite.run, Lane.DOOR) as link:
+            async with asyncio.timeout(GREETING_TIMEOUT_S):
+                await link.send(Join(secret=invite.secret, incarnation=incarnation))
+                admitted, payload = await link.expect(Admitted, _MAX_MANIFEST_BYTES)
+        manifest = Signed.unpack(payload)
+        manifest.open(Manifest, by=invite.run)
+    except VersionMismatch as error:
+        raise SwarmError(
+            f"The coordinator speaks protocol version {error.theirs}, and this swarm-train speaks {PROTOCOL_VERSION}. "
+            "Install the version that the coordinator runs."
+        ) from None
+    except Refused as error:
+        raise (SwarmError if error.final else ConnectionError)(str(error)) from None
+    except BadFrame as error:
+        if error.reason == "truncated":
+            raise ConnectionError(str(error)) from None
+        raise SwarmError(f"The coordinator's answer makes no sense ({error}). Install the version it runs.") from None
+    return Admission(admitted.ticket, manifest)
+
+
+def skew_warning(theirs: float, asked_at: float, answered_at: float) -> str:
+    """Their clock was read at some moment between our two readings, so a slow link is never taken for skew."""
+    if asked_at - MAX_SKEW_S <= theirs <= answered_at + MAX_SKEW_S:
+        return ""
+    offset_s = (asked_at + answered_at) / 2 - theirs
+    return (
+        f"This machine's clock is {abs(offset_s):.1f} s {'ahead of' if offset_s > 0 else 'behind'} the coordinator's, "
+        f"and the limit is {MAX_SKEW_S:g} s. Turn on time synchronisation (`timedatectl set-ntp true`)."
+    )
+
+
+async def _check_clock(network: Network) -> None:
+    with await network.open(network.run, Lane.DOOR) as link:
+        asked_at = time.time()
+        probed = await link.ask(Probe(), Probed, timeout_s=GREETING_TIMEOUT_S)
+    if warning := skew_warning(probed.time, asked_at, time.time()):
+        raise SwarmError(warning)

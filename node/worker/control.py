@@ -1,0 +1,112 @@
+"""The worker's line to the coordinator: it reports, and is told how the run stands. Training does not need it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from node.lifecycle import nap
+from node.worker.admission import ask_admission, skew_warning
+from node.worker.standing import Standing
+from protocol.credentials import Ticket
+from protocol.errors import SwarmError
+from protocol.framing import Lane
+from protocol.invite import Invite
+from protocol.messages import Directive, Message
+from protocol.tally import SampleCount
+from swarm.link import LINK_ERRORS, Link, Refused
+from swarm.network import Network
+
+log = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=Message)
+
+REPORT_S = 1.0
+_HURRIED_REPORT_S = 0.25
+_REPLY_S = 20.0
+
+
+class Control:
+    def __init__(self, network: Network, invite: Invite, standing: Standing, count: SampleCount) -> None:
+        self.online = False
+        self.on_reconnect: list[Callable[[], None]] = []
+        self._network, self._invite, self._standing, self._count = network, invite, standing, count
+        self._directive: Directive | None = None
+        self._wake = asyncio.Event()
+        self._skewed = False
+
+    @property
+    def directive(self) -> Directive:
+        """The last one, which may be old."""
+        assert self._directive is not None, "follow() or report() comes first"
+        return self._directive
+
+    @property
+    def ticket_is_valid(self) -> bool:
+        ticket = self._network.ticket
+        return ticket is not None and ticket.open(Ticket, by=self._network.run).expires > time.time()
+
+    def follow(self, directive: Directive) -> None:
+        self._directive = directive
+        self._network.ticket, self._network.grant = directive.ticket, directive.grant
+        self._count.settle(directive.settlement)
+
+    def report_soon(self) -> None:
+        self._wake.set()
+
+    async def ask(self, request: Message, reply: type[M], *, timeout_s: float = _REPLY_S) -> M:
+        with await self._network.open(self._network.run, Lane.CONTROL) as link:
+            return await link.ask(request, reply, timeout_s=timeout_s)
+
+    async def report(self, *, gone: bool = False) -> None:
+        """One report, outside the loop of `run`."""
+        with await self._network.open(self._network.run, Lane.CONTROL) as link:
+            await self._report(link, gone=gone)
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._stay_in_touch()
+            except LINK_ERRORS as error:
+                if isinstance(error, Refused) and error.final:
+                    raise SwarmError(str(error)) from None
+                if self.online:
+                    log.warning("Lost the coordinator (%s). Training goes on without it.", str(error) or "timed out")
+                self.online = False
+            await asyncio.sleep(REPORT_S)
+
+    async def _stay_in_touch(self) -> None:
+        if not self.ticket_is_valid:
+            admission = await ask_admission(self._network, self._invite, self._standing.incarnation)
+            self._network.ticket, self._network.grant = admission.ticket, None
+        with await self._network.open(self._network.run, Lane.CONTROL) as link:
+            await self._report(link)
+            if not self.online:
+                log.info("The coordinator is back.")
+                self.online = True
+                for callback in self.on_reconnect:
+                    callback()
+            while True:
+                hurried = self.directive.phase == "draining" or self._standing.state == "joining"
+                await nap(self._wake, _HURRIED_REPORT_S if hurried else REPORT_S)
+                await self._report(link)
+
+    async def _report(self, link: Link, *, gone: bool = False) -> None:
+        report = self._standing.report(self._count.news(self._network.host.peer_id), gone=gone)
+        grant, asked_at = self._network.grant, time.time()
+        directive = await link.ask(report, Directive, timeout_s=_REPLY_S)
+        if self._network.grant is not grant:
+            # A new stage was granted while this report was under way, so the directive may still name the old one.
+            directive = directive.model_copy(update={"grant": self._network.grant})
+        self.follow(directive)
+        warning = skew_warning(directive.time, asked_at, time.time())
+        if warning and not self._skewed:
+            log.warning("%s", warning)
+        self._skewed = bool(warning)
+
+    async def say_goodbye(self) -> None:
+        with suppress(*LINK_ERRORS):
+            async with asyncio.timeout(2.0):
+                await self.report(gone=True)

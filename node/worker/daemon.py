@@ -1,0 +1,140 @@
+"""The worker's life: go online, take a stage, train it, and start over when it moves or loses its footing."""
+
+import asyncio
+import logging
+import secrets
+import time
+from contextlib import suppress
+
+from node.files import sweep, write_atomic
+from node.http import serve_metrics
+from node.lifecycle import alongside, first_of, until
+from node.metrics import worker_metrics
+from node.stored import load_identity
+from node.worker.joining import Joining, Volunteer
+from node.worker.machine import choose_compute, is_out_of_memory, out_of_memory, release_memory, stages_that_fit
+from node.worker.placing import Placer
+from node.worker.session import Reconnect, Session
+from node.worker.settings import WorkerSettings
+from node.worker.standing import Standing
+from node.worker.syncing import find_weights
+from node.worker.tenure import Ending, Tenure
+from protocol.framing import Lane
+from protocol.invite import Invite
+from protocol.messages import Probe, Probed
+from protocol.replica import Replica
+from protocol.tally import SampleCount
+from swarm.host import HostConfig, HostDied
+from swarm.link import Link, Refused
+from swarm.network import Network, first_message
+from swarm.relay import start_peer
+from swarm.traffic import Traffic
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    """The caller holds the worker's folder."""
+
+    def __init__(self, settings: WorkerSettings, invite: Invite) -> None:
+        self._key_file = settings.folder / "identity.key"
+        self._standing = Standing(Traffic(settings.limits.upload_bytes_per_s))
+        identity = load_identity(self._key_file, create=True)
+        self._volunteer = Volunteer(settings, invite, identity, choose_compute(settings), self._standing)
+        self._count: SampleCount | None = None
+
+    async def run(self, stop: asyncio.Event) -> None:
+        standing, settings = self._standing, self._volunteer.settings
+        async with serve_metrics(settings.http, lambda: worker_metrics(standing.report(), standing.run_tokens)) as url:
+            while not stop.is_set():
+                try:
+                    if await self._go_online(stop, url) == "finished":
+                        log.info("The run is finished. Thank you for the %s tokens.", f"{standing.stats().tokens:,}")
+                    return
+                except HostDied as error:
+                    log.warning("Our libp2p daemon died (%s). Starting another.", error)
+                except Reconnect as reason:
+                    log.info("%s. Joining again.", reason)
+                standing.state = "joining"
+                await asyncio.sleep(0.5)
+
+    async def _go_online(self, stop: asyncio.Event, metrics_url: str) -> Ending:
+        volunteer, settings = self._volunteer, self._volunteer.settings
+        config = HostConfig(self._key_file, settings.listen, settings.announce, settings.relay, settings.upnp)
+        async with start_peer(config) as host, alongside(host.watch()):
+            network = Network(host, volunteer.invite.run, self._standing.traffic)
+            network.handlers[Lane.DOOR] = self._door
+            try:
+                await network.listen()
+                joining = Joining(volunteer, network, self._count)
+                session = await first_of(joining.join(), _nothing_when(stop))
+                if session is None:
+                    return "stopped"
+                self._welcome(session, metrics_url)
+                upkeep = (joining.stay_joined(session), joining.stay_reachable(session))
+                async with alongside(session.control.run(), session.announcer.run(), *upkeep):
+                    ending = await self._work(session, stop)
+                await asyncio.gather(session.control.say_goodbye(), _publish_briefly(session))
+                return ending
+            finally:
+                await network.close()
+
+    def _welcome(self, session: Session, metrics_url: str) -> None:
+        self._count = session.count
+        session.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        sweep(session.folder)
+        with suppress(OSError):  # Checkpoints report a full disk.
+            write_atomic(session.settings.folder / "invite", self._volunteer.invite.to_text().encode() + b"\n")
+        log.info("Joined the run %s, computing on %s", session.manifest.name, session.compute.device)
+        log.info("Listening at %s/p2p/%s", session.network.host.addresses[0], session.identity.peer_id)
+        log.info("Metrics are at %s", metrics_url)
+
+    async def _work(self, session: Session, stop: asyncio.Event) -> Ending:
+        placer = Placer(session, stages_that_fit(session.manifest, session.settings, session.compute))
+        while True:
+            try:
+                tenure = await first_of(self._prepare(session, placer), _nothing_when(stop), _nothing_at_end(session))
+                if tenure is None:
+                    session.become("leaving")
+                    return "stopped" if stop.is_set() else "finished"
+                if (ending := await tenure.run(stop, placer)) != "moved":
+                    return ending
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or self._standing.stage is None:
+                    raise
+                raise out_of_memory(session.manifest, self._standing.stage) from None
+            del tenure
+
+    async def _prepare(self, session: Session, placer: Placer) -> Tenure:
+        stage = self._standing.stage = await placer.take_stage()
+        session.announcer.tokens_per_s = 0.0
+        session.announcer.update(moving_to=None)
+        session.become("syncing")
+        await asyncio.to_thread(release_memory)
+        for other in set(range(session.manifest.stages)) - {stage}:
+            session.checkpoints(other).delete()
+        start = await find_weights(session, stage)
+        replica = await asyncio.to_thread(
+            Replica, session.manifest, stage, session.compute, secrets.randbits(63), start
+        )
+        return Tenure(session, replica)
+
+    async def _door(self, link: Link) -> None:
+        if not isinstance(await first_message(link), Probe):
+            raise Refused("This peer is a worker. Only the coordinator admits volunteers.", final=True)
+        standing, run = self._standing, self._volunteer.invite.run
+        await link.send(Probed(run=run, role="worker", state=standing.state, stage=standing.stage, time=time.time()))
+
+
+async def _nothing_when(event: asyncio.Event) -> None:
+    await event.wait()
+
+
+async def _nothing_at_end(session: Session) -> None:
+    await until(lambda: session.control.directive.phase == "finished")
+
+
+async def _publish_briefly(session: Session) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(0.5):
+            await session.announcer.publish()

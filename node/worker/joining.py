@@ -1,0 +1,189 @@
+"""Going online: from an invite, or from what was remembered, to a session with a ticket and a place in the DHT."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from node.checkpoints import CheckpointStore
+from node.lifecycle import nap
+from node.stored import load
+from node.worker.admission import Membership, ask_admission
+from node.worker.control import Control
+from node.worker.session import Reconnect, Session
+from node.worker.settings import WorkerSettings
+from node.worker.standing import Standing
+from protocol.compute import Compute
+from protocol.errors import BadFrame, SwarmError
+from protocol.identity import Identity, Signed
+from protocol.invite import Invite
+from protocol.manifest import Manifest
+from protocol.messages import DialBack, Dialled, Settlement
+from protocol.placement import nearest
+from protocol.shards import blob_hash
+from protocol.tally import SampleCount
+from swarm.addresses import Address
+from swarm.announcer import Announcer, Presence
+from swarm.directory import Directory, start_dht
+from swarm.link import LINK_ERRORS
+from swarm.network import Network
+from swarm.relay import Reservations
+
+log = logging.getLogger(__name__)
+
+_FIRST_TRY_S = 6.0
+_REMEMBERED_PEERS = 32
+_REMEMBER_S = 5.0
+
+
+@dataclass(frozen=True)
+class Volunteer:
+    """What stays the same however often a worker joins."""
+
+    settings: WorkerSettings
+    invite: Invite
+    identity: Identity
+    compute: Compute
+    standing: Standing
+
+    @property
+    def folder(self) -> Path:
+        return self.settings.folder / "runs" / self.invite.run
+
+
+class Joining:
+    def __init__(self, volunteer: Volunteer, network: Network, count: SampleCount | None) -> None:
+        """`count` is that of this process's last session, if it had one."""
+        self._volunteer, self._network = volunteer, network
+        self._patient = count is not None
+        self._count = count or SampleCount(network.run, Settlement(closed=0, open=(), next_lease=0))
+        self._control = Control(network, volunteer.invite, volunteer.standing, self._count)
+        self._file = volunteer.folder / "membership.json"
+        self._reachable_at: tuple[str, ...] = ()
+        self._manifest: Signed | None = None
+
+    async def join(self) -> Session:
+        volunteer, network = self._volunteer, self._network
+        network.remember(network.run, volunteer.invite.addresses)
+        remembered = self._recall()
+        self._manifest = await self._get_papers(remembered)
+        manifest = self._manifest.open(Manifest, by=network.run)
+        direct = (*self._reachable_at, *network.host.addresses)
+        volunteer.standing.addresses = tuple(dict.fromkeys(direct))
+        presence = Presence(
+            addresses=volunteer.standing.addresses, relay=volunteer.settings.relay and bool(self._reachable_at)
+        )
+        directory = Directory(network, await start_dht(network, stores=bool(self._reachable_at)), manifest.stages)
+        await directory.enter([network.run] if self._control.online else list(network.addresses))
+        return Session(
+            settings=volunteer.settings,
+            folder=volunteer.folder,
+            identity=volunteer.identity,
+            compute=volunteer.compute,
+            manifest=manifest,
+            standing=volunteer.standing,
+            count=self._count,
+            network=network,
+            control=self._control,
+            directory=directory,
+            announcer=Announcer(volunteer.identity, network, directory, presence),
+        )
+
+    async def stay_joined(self, session: Session) -> None:
+        """Keeps what a restart would need on disk, and finds the way back into the DHT when the coordinator returns."""
+        assert self._manifest is not None
+        back = asyncio.Event()
+        session.control.on_reconnect.append(back.set)
+        while True:
+            if session.control.directive.manifest != blob_hash(self._manifest.body):
+                raise Reconnect("The run's manifest has changed")
+            members = {member.peer: member.claim.addresses for member in session.directory.members()}
+            peers = {peer: members[peer] for peer in nearest(session.identity.peer_id, members, _REMEMBERED_PEERS)}
+            membership = Membership(
+                manifest=self._manifest,
+                directive=session.control.directive,
+                reachable_at=self._reachable_at,
+                peers=peers,
+            )
+            if peers or session.control.online:
+                with suppress(OSError):  # Checkpoints report a full disk.
+                    await asyncio.to_thread(membership.save, self._file, durable=False)
+            if await nap(back, _REMEMBER_S) or not members:
+                await session.directory.enter(
+                    [self._network.run] if session.control.online else list(self._network.addresses)
+                )
+
+    async def stay_reachable(self, session: Session) -> None:
+        """A node that only its own network can reach needs a relay as much as one that nobody can."""
+        addresses = [address for text in self._reachable_at if (address := Address.parse(text))]
+        if any(not address.is_lan for address in addresses):
+            return
+        if not addresses:
+            log.info("This node cannot be reached from outside, so peers will reach it through a relay")
+        direct = session.announcer.presence.addresses
+
+        def relays() -> list[str]:
+            volunteers = [member.peer for member in session.members() if member.claim.relay]
+            return [
+                *([self._network.run] if session.control.online else []),
+                *nearest(session.identity.peer_id, volunteers, 4),
+            ]
+
+        def announce(circuits: tuple[str, ...]) -> None:
+            session.standing.addresses = (*direct, *circuits)
+            session.announcer.update(addresses=session.standing.addresses)
+
+        reservations = Reservations(self._network, relays, announce)
+        session.control.on_reconnect.append(reservations.renew_soon)
+        await reservations.run()
+
+    def _recall(self) -> Membership | None:
+        try:
+            remembered = load(Membership, self._file)
+        except SwarmError as error:
+            log.warning("Ignoring what this node remembered of the run. %s", error)
+            return None
+        if remembered is None:
+            return None
+        self._reachable_at = remembered.reachable_at
+        for peer, addresses in remembered.peers.items():
+            self._network.remember(peer, addresses)
+        if not self._patient:
+            # The coordinator closes our old leases at our first report, so that must say how far they came.
+            manifest = remembered.manifest.open(Manifest, by=self._network.run)
+            for tally in CheckpointStore(
+                self._volunteer.folder / "checkpoints", self._network.run, manifest, 0
+            ).tallies():
+                with suppress(BadFrame):
+                    self._count.add(tally)
+        return remembered
+
+    async def _get_papers(self, remembered: Membership | None) -> Signed:
+        """Returns the manifest, once the network has a ticket."""
+        volunteer, control, give_up_at = self._volunteer, self._control, time.monotonic() + _FIRST_TRY_S
+        while True:
+            try:
+                admission = await ask_admission(self._network, volunteer.invite, volunteer.standing.incarnation)
+                self._network.ticket, self._network.grant = admission.ticket, None
+                self._reachable_at = (await control.ask(DialBack(port=self._network.host.port), Dialled)).reached
+                await control.report()
+                control.online = True
+                return admission.manifest
+            except LINK_ERRORS as error:
+                log.debug("Not admitted: %r", error)
+                cause = "" if isinstance(error, OSError) else f" ({error})"
+            if remembered is not None:
+                control.follow(remembered.directive)
+                if control.ticket_is_valid:
+                    log.warning(
+                        "The coordinator does not answer. Rejoining through the peers that this node remembers."
+                    )
+                    return remembered.manifest
+            if not self._patient and time.monotonic() > give_up_at:
+                raise SwarmError(
+                    f"Cannot reach the coordinator at {', '.join(volunteer.invite.addresses)}{cause}. "
+                    "Check that it is running and that its port is open, or ask for a new invite."
+                )
+            await asyncio.sleep(1.0)

@@ -1,0 +1,90 @@
+"""Taking a stage, and moving to another when the run would gain by it."""
+
+import asyncio
+import logging
+import random
+from dataclasses import replace
+
+from node.worker.session import Session
+from protocol.credentials import Grant, Member
+from protocol.layout import stage_cost
+from protocol.messages import AskStage, Granted
+from protocol.placement import choose_move, choose_stage
+from swarm.link import LINK_ERRORS
+
+log = logging.getLogger(__name__)
+
+LOOK_S = 4.0
+COOL_DOWN_S = 60.0
+"""After taking a stage, a node moves only to an empty one for this long."""
+
+_INTENT_S = (4.0, 8.0)
+"""Long enough for a rival's intent to show, or for a node that merely restarted to be back."""
+
+
+class Placer:
+    def __init__(self, session: Session, fitting: set[int]) -> None:
+        self._session, self._fitting = session, fitting
+        self._stages = range(session.manifest.stages)
+        self._costs = [stage_cost(session.manifest, stage) for stage in self._stages]
+
+    async def take_stage(self) -> int:
+        """A node that held a stage before goes back to it, since it has the weights."""
+        session = self._session
+        while True:
+            grant = session.network.grant
+            if grant is not None and (stage := grant.open(Grant, by=session.network.run).stage) in self._fitting:
+                return stage
+            await session.directory.refresh(self._stages)
+            if not (allowed := self._allowed()):
+                session.standing.say("Waiting: no stage that fits this machine is open to this invite.")
+            elif await self._ask_for(choose_stage(session.members(), self._costs, allowed)):
+                continue
+            await asyncio.sleep(random.uniform(0.1, 0.5) if allowed else LOOK_S)
+
+    async def wait_for_move(self) -> None:
+        """Returns once the coordinator has granted a better stage."""
+        session, settled_at = self._session, asyncio.get_running_loop().time() + COOL_DOWN_S
+        while True:
+            await asyncio.sleep(LOOK_S * random.uniform(0.5, 1.5))
+            target = await self._better_stage()
+            if target is None or (session.members(target) and asyncio.get_running_loop().time() < settled_at):
+                continue
+            session.announcer.update(moving_to=target)
+            await asyncio.sleep(random.uniform(*_INTENT_S))
+            if await self._better_stage() == target and await self._ask_for(target):
+                log.info("Moving to stage %d, which needs this node more", target)
+                return
+            session.announcer.update(moving_to=None)
+
+    async def _better_stage(self) -> int | None:
+        session = self._session
+        await session.directory.refresh(self._stages)
+        me = session.announcer.me
+        if me is None or not session.control.online or session.control.directive.phase == "finished":
+            return None
+        others = session.members()
+        if me.claim.moving_to is not None:
+            # Of nodes that announced at the same time, the lowest id goes first.
+            others = [member if member.peer < me.peer else _staying(member) for member in others]
+        return choose_move(me, others, self._costs, self._allowed())
+
+    def _allowed(self) -> set[int]:
+        return self._fitting.intersection(self._session.control.directive.allowed)
+
+    async def _ask_for(self, stage: int) -> bool:
+        session = self._session
+        seen = sum(member.claim.state != "leaving" for member in session.members(stage))
+        try:
+            granted = await session.control.ask(AskStage(stage=stage, seen=seen), Granted)
+        except LINK_ERRORS as error:
+            log.debug("Stage %d was not granted: %s", stage, error)
+            if not session.control.online:
+                session.standing.say("Waiting for the coordinator, which grants stages.")
+            return False
+        session.network.grant = granted.grant
+        return True
+
+
+def _staying(member: Member) -> Member:
+    return replace(member, claim=member.claim.model_copy(update={"moving_to": None}))

@@ -1,0 +1,54 @@
+"""The parts that a worker has while it is online, whichever stage it holds."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from node.checkpoints import CheckpointStore
+from node.worker.control import Control
+from node.worker.settings import WorkerSettings
+from node.worker.standing import Standing
+from protocol.compute import Compute
+from protocol.credentials import Member, State
+from protocol.identity import Identity
+from protocol.manifest import Manifest
+from protocol.tally import SampleCount
+from swarm.announcer import Announcer
+from swarm.directory import Directory
+from swarm.network import Network
+
+
+class Reconnect(Exception):
+    """What this node knows of the run is out of date. It saves its stage and joins again."""
+
+
+@dataclass(frozen=True)
+class Session:
+    settings: WorkerSettings
+    folder: Path
+    """For this run's files."""
+    identity: Identity
+    compute: Compute
+    manifest: Manifest
+    standing: Standing
+    count: SampleCount
+    network: Network
+    control: Control
+    directory: Directory
+    announcer: Announcer
+
+    @property
+    def run_tokens(self) -> int:
+        return self.count.trained * self.manifest.microbatch_tokens
+
+    def members(self, stage: int | None = None) -> list[Member]:
+        """The other nodes, less those whose claims have outlived them."""
+        absent = set(self.control.directive.absent)
+        return [member for member in self.directory.members(stage) if member.peer not in absent]
+
+    def checkpoints(self, stage: int) -> CheckpointStore:
+        return CheckpointStore(self.folder / "checkpoints", self.network.run, self.manifest, stage)
+
+    def become(self, state: State) -> None:
+        self.standing.state = state
+        self.announcer.update(state=state)
+        self.control.report_soon()

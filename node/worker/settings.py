@@ -1,0 +1,29 @@
+"""What a volunteer decides. Everything about the training itself comes from the run's manifest."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from node.http import HttpAddress
+from swarm.addresses import Address
+
+
+@dataclass(frozen=True)
+class Limits:
+    memory_bytes: int | None = None
+    disk_bytes: int | None = None
+    upload_bytes_per_s: float | None = None
+    tokens_per_s: float | None = None
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    folder: Path
+    listen: Address
+    announce: tuple[Address, ...]
+    http: HttpAddress
+    device: str = "auto"
+    precision: str = "auto"
+    threads: int | None = None
+    limits: Limits = Limits()
+    relay: bool = False
+    upnp: bool = False

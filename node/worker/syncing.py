@@ -1,0 +1,89 @@
+"""Finding the weights to start a stage from. They are drawn from the seed only while nothing has been trained."""
+
+import asyncio
+import logging
+import random
+import time
+
+from node.worker.session import Session
+from protocol.layout import state_sizes
+from protocol.snapshot import Mean, Snapshot
+from swarm.link import Refused
+from swarm.transfer import Download
+
+log = logging.getLogger(__name__)
+
+_RECENT_STEPS = 64
+"""Averaging closes a gap this small, so it is not worth a download."""
+
+_DONOR_PATIENCE_S = 10.0
+
+
+async def find_weights(session: Session, stage: int) -> Snapshot | None:
+    """In order: our checkpoint if it is recent, live replicas, then the newer of the owner's snapshot and ours."""
+    manifest = session.manifest
+    checkpoint = await asyncio.to_thread(session.checkpoints(stage).load)
+    own = None if checkpoint is None else checkpoint.snapshot
+    if (
+        own is not None
+        and session.run_tokens - own.progress.run_tokens <= _RECENT_STEPS * manifest.pipeline.tokens_per_step
+    ):
+        return _announce(session, own, "this node's checkpoint")
+    download = Download(session.network, stage, state_sizes(manifest, stage))
+    stuck_since = time.monotonic()
+    while True:
+        if own is None and session.run_tokens == 0 and session.control.directive.phase == "waiting":
+            log.info("The run has not begun, so stage %d starts from the run's seed", stage)
+            return None
+        await session.directory.refresh([stage])
+        donors = [member.peer for member in session.members(stage) if member.claim.state in ("training", "leaving")]
+        if donors:
+            session.standing.say(f"Downloading stage {stage} from its replicas.")
+            done_before = download.share_done
+            if (snapshot := await download.fetch(random.sample(donors, len(donors)))) is not None:
+                return _announce(session, snapshot, f"{len(download.chunks_from)} of its replicas")
+            stuck_since = time.monotonic() if download.share_done > done_before else stuck_since
+        if not donors or time.monotonic() - stuck_since > _DONOR_PATIENCE_S:
+            if (snapshot := await _owners_snapshot(session, stage, own)) is not None:
+                return _announce(session, snapshot, "the coordinator's snapshot")
+            if own is not None:
+                return _announce(session, own, "this node's checkpoint")
+            if session.run_tokens == 0 and session.control.online:
+                log.info("No token has been trained, so stage %d starts from the run's seed", stage)
+                return None
+            session.standing.say(f"Waiting for a peer that has the weights of stage {stage}.")
+        await asyncio.sleep(1.0)
+
+
+async def merged_weights(session: Session, stage: int, peers: tuple[str, ...], own: Snapshot | None) -> Mean:
+    """The mean of these replicas' weights and of `own`, each by how much it has trained lately."""
+    sizes = {"weights": state_sizes(session.manifest, stage)["weights"]}
+    mean = None if own is None else Mean(own.tensors["weights"], own.progress.weight)
+    for peer in peers:
+        snapshot = await Download(session.network, stage, sizes).fetch([peer])
+        if snapshot is None:
+            raise Refused(f"could not fetch the weights of {peer}")
+        if mean is None:
+            mean = Mean(snapshot.tensors["weights"], snapshot.progress.weight)
+        else:
+            mean.add(snapshot.tensors["weights"], snapshot.progress.weight)
+    if mean is None:
+        raise Refused("there is nothing to merge")
+    return mean
+
+
+async def _owners_snapshot(session: Session, stage: int, own: Snapshot | None) -> Snapshot | None:
+    if session.manifest.custody != "owner" or not session.control.online:
+        return None
+    newer_than = -1 if own is None else own.progress.run_tokens
+    download = Download(session.network, stage, state_sizes(session.manifest, stage), newer_than=newer_than)
+    return await download.fetch([session.network.run])
+
+
+def _announce(session: Session, snapshot: Snapshot, source: str) -> Snapshot:
+    progress = snapshot.progress
+    log.info(
+        "Stage %d goes on from %s, taken at step %d and %d tokens (the run is at %d)",
+        *(progress.stage, source, progress.steps, progress.run_tokens, session.run_tokens),
+    )
+    return snapshot

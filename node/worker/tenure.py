@@ -1,0 +1,200 @@
+"""A worker's time on one stage: it trains, saves and serves its state, and leaves in good order."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from typing import Literal
+
+import torch
+
+from node.checkpoints import Checkpoint, checkpoint_bytes
+from node.lifecycle import alongside, first_of, until
+from node.worker.feeder import Feeder
+from node.worker.placing import Placer
+from node.worker.session import Reconnect, Session
+from node.worker.syncing import merged_weights
+from node.worker.wiring import Wiring
+from protocol.credentials import CLAIM_TTL_S
+from protocol.framing import Lane
+from protocol.messages import BackUp, Done, Evaluate, Merge
+from protocol.pipeline import Outcome
+from protocol.replica import Replica
+from protocol.snapshot import Snapshot
+from swarm.link import LINK_ERRORS, Link, Refused
+from swarm.transfer import Donor
+
+log = logging.getLogger(__name__)
+
+Ending = Literal["stopped", "finished", "moved"]
+
+_TICK_S = 0.1
+_DRAIN_S = 3.0
+_SLOW_UPLOAD_BYTES_PER_S = 2e6
+_LOG_S = 30.0
+
+
+class Tenure:
+    def __init__(self, session: Session, replica: Replica) -> None:
+        self._session, self._stage = session, replica.stage
+        self._wiring = Wiring(session, replica, self._on_outcome)
+        self._engine = self._wiring.engine
+        self._feeder = Feeder(session, self._engine) if self._stage == 0 else None
+        sealed = session.manifest.custody == "sealed"
+        self._donor = Donor(session.network.run, self._stage, self._snapshot, sealed=sealed)
+        self._store = session.checkpoints(self._stage)
+        self._saving: asyncio.Future[bool] | None = None
+        self._averaging = True
+
+    async def run(self, stop: asyncio.Event, placer: Placer) -> Ending:
+        session = self._session
+        session.network.handlers |= {Lane.STATE: self._donor.serve, Lane.ORDER: self._obey}
+        session.become("training")
+        session.standing.say("")
+        log.info("Training stage %d of stages 0 to %d", self._stage, session.manifest.stages - 1)
+        helpers = [self._engine.watch(), self._wiring.heartbeats.run(), self._tick(), self._find_neighbours()]
+        try:
+            async with alongside(*helpers, *([self._feeder.run()] if self._feeder else [])):
+                async with alongside(self._save_now_and_then(), self._log_now_and_then()):
+                    ending = await first_of(self._stopped(stop), self._finished(), self._moved(placer))
+                await self._leave(ending)
+                return ending
+        except Exception:
+            # The weights are sound unless the compute thread itself failed, and then this does nothing.
+            with suppress(ConnectionAbortedError):
+                await self._save()
+            raise
+        finally:
+            session.network.handlers.pop(Lane.STATE, None)
+            session.network.handlers.pop(Lane.ORDER, None)
+            self._wiring.close()
+            await self._engine.stop()
+            session.standing.vitals = self._engine.vitals
+            session.standing.end_stage()
+
+    async def _stopped(self, stop: asyncio.Event) -> Ending:
+        await stop.wait()
+        return "stopped"
+
+    async def _finished(self) -> Ending:
+        await until(lambda: self._session.control.directive.phase == "finished")
+        return "finished"
+
+    async def _moved(self, placer: Placer) -> Ending:
+        await placer.wait_for_move()
+        return "moved"
+
+    async def _leave(self, ending: Ending) -> None:
+        session = self._session
+        session.become("joining" if ending == "moved" else "leaving")
+        self._wiring.update_routes()
+        rate = self._engine.vitals.tokens_per_s
+        step_s = session.manifest.pipeline.tokens_per_step / rate if rate else 0.0
+        await self._engine.call(lambda _: None)
+        await until(lambda: self._is_drained, _DRAIN_S + 2 * step_s)
+        if self._feeder is not None:
+            self._feeder.leases.publish(give_back=ending != "stopped")
+        if ending == "moved":
+            return
+        await self._save()
+        if ending == "stopped" and session.manifest.custody == "owner" and session.control.online:
+            self._donor.forget()
+            timeout_s = 2 + checkpoint_bytes(session.manifest, self._stage) / _SLOW_UPLOAD_BYTES_PER_S
+            with suppress(*LINK_ERRORS):
+                async with asyncio.timeout(timeout_s):
+                    await session.control.ask(BackUp(), Done, timeout_s=timeout_s)
+
+    @property
+    def _is_drained(self) -> bool:
+        return self._engine.vitals.drained and (self._feeder is None or not self._feeder.leases.in_flight)
+
+    async def _tick(self) -> None:
+        session, standing = self._session, self._session.standing
+        while True:
+            phase = session.control.directive.phase
+            if self._feeder is not None:
+                self._feeder.leases.publish(give_back=phase == "draining" and self._is_drained)
+            self._averaging = phase in ("waiting", "training") and standing.state == "training"
+            standing.run_tokens, standing.vitals = session.run_tokens, self._engine.vitals
+            standing.drained = phase == "draining" and self._is_drained
+            session.announcer.tokens_per_s = standing.vitals.tokens_per_s
+            await self._pass_time()
+
+    async def _pass_time(self) -> None:
+        run_tokens, averaging = self._session.run_tokens, self._averaging
+
+        def update(replica: Replica) -> None:
+            replica.trainer.run_tokens, replica.averager.enabled = run_tokens, averaging
+            replica.tick(time.monotonic())
+
+        self._engine.post(update)
+        # The wall clock, since the monotonic one stands still while a laptop sleeps.
+        before = time.time()
+        await asyncio.sleep(_TICK_S)
+        if (slept_s := time.time() - before) > CLAIM_TTL_S:
+            raise Reconnect(f"This machine was asleep for {slept_s:.0f} s")
+
+    async def _find_neighbours(self) -> None:
+        """Newcomers call on us, so the DHT needs reading often only while the way on is missing."""
+        session = self._session
+        while True:
+            await session.directory.refresh(range(self._stage - 1, self._stage + 2))
+            await asyncio.sleep(1.0)
+            if not session.control.ticket_is_valid:
+                session.standing.say("Waiting for the coordinator: it has been down for longer than outage_s.")
+            elif not self._wiring.has_route:
+                session.standing.say(f"Waiting for a node of stage {self._stage + 1} or later.")
+            else:
+                if self._feeder is None:
+                    session.standing.say("")
+                await until(lambda: not self._wiring.has_route, CLAIM_TTL_S / 4, poll_s=0.5)
+
+    async def _log_now_and_then(self) -> None:
+        standing = self._session.standing
+        while True:
+            await asyncio.sleep(_LOG_S)
+            loss = "" if standing.loss is None else f", loss {standing.loss:.3f}"
+            share = 100 * standing.run_tokens / self._session.manifest.tokens
+            log.info(
+                "Stage %d: %s tokens here%s. The run is at %.1f%%.",
+                self._stage,
+                f"{standing.stats().tokens:,}",
+                loss,
+                share,
+            )
+
+    async def _save_now_and_then(self) -> None:
+        while True:
+            await asyncio.sleep(self._session.manifest.checkpoint_s)
+            await self._save()
+
+    async def _save(self) -> None:
+        """Training pauses only for the copy. A write cannot be called off, so a later one waits for it."""
+        if self._saving is not None:
+            await asyncio.wait([self._saving])
+        checkpoint = Checkpoint(await self._snapshot(), tuple(self._session.count.tallies()))
+        self._saving = asyncio.get_running_loop().run_in_executor(None, self._store.save, checkpoint)
+        await asyncio.shield(self._saving)
+
+    async def _snapshot(self) -> Snapshot:
+        return await self._engine.call(lambda replica: replica.snapshot(time.monotonic()))
+
+    def _on_outcome(self, outcome: Outcome) -> None:
+        if self._feeder is not None:
+            self._feeder.on_outcome(outcome)
+
+    async def _obey(self, link: Link) -> None:
+        if link.peer != self._session.network.run:
+            raise Refused("only the coordinator gives orders", final=True)
+        async with asyncio.timeout(10):
+            order = (await link.receive()).message
+        if isinstance(order, Merge):
+            own = await self._snapshot() if order.keep_own else None
+            mean = await merged_weights(self._session, self._stage, order.peers, own)
+            await self._engine.call(lambda replica: replica.replace_weights(torch.from_numpy(mean.values)))
+            self._donor.forget()
+            await link.send(Done())
+        elif isinstance(order, Evaluate) and self._feeder is not None:
+            await link.send(await self._feeder.evaluate())
+        else:
+            raise link.unsolicited(order)

@@ -1,0 +1,86 @@
+"""Connecting a stage's compute thread to its neighbours' streams."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+
+from node.worker.engine import Engine, Sinks
+from node.worker.session import Session
+from protocol.errors import BadFrame
+from protocol.framing import Frame, Lane
+from protocol.messages import Abort, Backward
+from protocol.pipeline import Outcome
+from protocol.replica import Replica
+from swarm.channels import Channels, LaneRules
+from swarm.heartbeats import Heartbeats, Listeners
+
+log = logging.getLogger(__name__)
+
+_HARMLESS = ("unsolicited", "replayed")
+"""An honest peer causes these when a stream is replaced, so they are counted but do not close the stream."""
+
+
+class Wiring:
+    def __init__(self, session: Session, replica: Replica, on_outcome: Callable[[Outcome], None]) -> None:
+        self._session, self._stage = session, replica.stage
+        self._routes: tuple[list[str], list[str], bool] | None = None
+        lanes = [
+            self._rules(Lane.PIPE, replica.pipeline.payloads.forward_bytes, self._stage - 1),
+            self._rules(Lane.AVERAGE, replica.averager.share_bytes, self._stage),
+        ]
+        sinks = Sinks(self._send, on_outcome, self._on_bad_frame)
+        self.engine = Engine(session.manifest, replica, sinks, session.settings.limits.tokens_per_s)
+        self._channels = {rules.lane: Channels(session.network, rules) for rules in lanes}
+        listeners = Listeners(self.update_routes, self._on_silent)
+        self.heartbeats = Heartbeats(
+            session.network, session.directory, session.announcer, session.count, self._stage, listeners
+        )
+
+    @property
+    def has_route(self) -> bool:
+        return self._stage == self._session.manifest.stages - 1 or bool(self._routes and self._routes[0])
+
+    def update_routes(self) -> None:
+        following, partners = self.heartbeats.alive(self._stage + 1, ready=True), self.heartbeats.alive(self._stage)
+        accepting = self._session.standing.state == "training"
+        if (following, partners, accepting) == self._routes:
+            return
+        self._routes = following, partners, accepting
+
+        def apply(replica: Replica) -> None:
+            replica.pipeline.accepting = accepting
+            replica.pipeline.router.set_ready(following)
+            replica.averager.set_partners(partners)
+
+        self.engine.post(apply)
+        self.heartbeats.set_ready(accepting and self.has_route)
+
+    def close(self) -> None:
+        for channels in self._channels.values():
+            channels.close()
+        self._channels = {}
+
+    def _rules(self, lane: Lane, max_payload_bytes: int, callers_stage: int) -> LaneRules:
+        async def on_frame(peer: str, frame: Frame) -> None:
+            await self.engine.deliver(lane, peer, frame)
+
+        return LaneRules(lane, max_payload_bytes, lambda s: s == callers_stage, on_frame, partial(self._on_lost, lane))
+
+    def _send(self, lane: Lane, peer: str, frame: Frame) -> None:
+        # A reply goes back on the stream that its microbatch came by, or not at all.
+        if lane in self._channels:
+            self._channels[lane].send(peer, frame, dial=not isinstance(frame.message, Backward | Abort))
+
+    def _on_lost(self, lane: Lane, peer: str) -> None:
+        self.engine.post(lambda replica: replica.lost(lane, peer, time.monotonic()))
+
+    def _on_silent(self, peer: str) -> None:
+        for channels in self._channels.values():
+            channels.drop(peer)
+
+    def _on_bad_frame(self, lane: Lane, peer: str, error: BadFrame) -> None:
+        log.debug("Refused a frame from %s on the %s lane: %s", peer, lane, error)
+        self._session.network.traffic.bad_frames[error.reason] += 1
+        if error.reason not in _HARMLESS and lane in self._channels:
+            self._channels[lane].drop(peer)

@@ -1,0 +1,88 @@
+"""The run's token count: a sum of counters that first-stage nodes sign, each capped by the lease inside it."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from protocol.errors import BadFrame
+from protocol.identity import Signed, Statement
+from protocol.messages import Settlement
+from protocol.record import Count, PeerId
+
+
+class Lease(Statement):
+    """`peer` alone trains the sample ids from `first` on, in order, for as long as its ticket lasts."""
+
+    purpose = "lease"
+
+    id: Count
+    peer: PeerId
+    first: Count
+    samples: Count
+
+
+class Tally(Statement):
+    purpose = "tally"
+
+    lease: Signed
+    started: Count = 0
+    trained: Count = 0
+    dropped: Count = 0
+    final: bool = False
+    """The holder is done with the lease, and returns the ids that it has not started."""
+
+    @property
+    def order(self) -> tuple[int, int, bool]:
+        """Of two tallies of one lease, the later has the larger order."""
+        return self.trained + self.dropped, self.started, self.final
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        if self.trained + self.dropped > self.started:
+            raise ValueError("more samples ended than were started")
+        return self
+
+
+def check_tally(signed: Signed, *, run: str) -> tuple[Lease, Tally]:
+    tally = signed.open(Tally, by=signed.signer)
+    lease = tally.lease.open(Lease, by=run)
+    if lease.peer != signed.signer or tally.started > lease.samples:
+        raise BadFrame("forged", "the tally goes beyond its lease")
+    return lease, tally
+
+
+class SampleCount:
+    """One node's view of the count. It keeps rising on gossip alone while the coordinator is down."""
+
+    def __init__(self, run: str, settlement: Settlement) -> None:
+        self._run = run
+        self._tallies: dict[int, tuple[Tally, Signed]] = {}
+        self.settle(settlement)
+
+    @property
+    def trained(self) -> int:
+        newer = (tally.trained - self._open.get(lease, 0) for lease, (tally, _) in self._tallies.items())
+        return self.settlement.closed + sum(self._open.values()) + sum(max(0, extra) for extra in newer)
+
+    def is_open(self, lease: int) -> bool:
+        return lease in self._open or lease >= self.settlement.next_lease
+
+    def settle(self, settlement: Settlement) -> None:
+        self.settlement, self._open = settlement, dict(settlement.open)
+        self._tallies = {lease: entry for lease, entry in self._tallies.items() if self.is_open(lease)}
+
+    def add(self, signed: Signed) -> None:
+        lease, tally = check_tally(signed, run=self._run)
+        known = self._tallies.get(lease.id)
+        if self.is_open(lease.id) and (known is None or tally.order > known[0].order):
+            self._tallies[lease.id] = tally, signed
+
+    def tallies(self) -> list[Signed]:
+        return [signed for _, signed in self._tallies.values()]
+
+    def news(self, own: str) -> list[Signed]:
+        """For the coordinator: our own tallies, then those of others that it has not heard."""
+        fresh = [
+            s for lease, (t, s) in self._tallies.items() if s.signer == own or t.trained > self._open.get(lease, 0)
+        ]
+        return sorted(fresh, key=lambda signed: signed.signer != own)

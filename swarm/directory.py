@@ -1,0 +1,103 @@
+"""Who holds which stage: signed claims, read from the DHT or heard from neighbours, kept until they expire.
+
+Claims are only ever added or replaced, so a failed lookup never looks like an empty stage.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from protocol.credentials import Member, check_claim
+from protocol.errors import BadFrame
+from protocol.identity import Signed
+from swarm.host import Dht
+from swarm.network import Network
+
+_LOOKUP_TIMEOUT_S = 20.0
+
+
+class _ClaimRules:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+
+    async def admits(self, peer: str) -> bool:
+        return await self._network.has_ticket(peer)
+
+    def key_of(self, subkey: str, value: bytes, expires: float) -> str | None:
+        try:
+            # One bad record spoils a whole reply, so a record that expired on the way must still pass.
+            member = check_claim(Signed.unpack(value), run=self._network.run, now=min(time.time(), expires))
+            if (member.peer, member.claim.expires) != (subkey, expires):
+                raise BadFrame("forged")
+        except BadFrame:
+            self._network.traffic.bad_frames["bad_record"] += 1
+            return None
+        return _key(self._network.run, member.stage)
+
+    def count_sent(self, size: int) -> None:
+        self._network.traffic.sent_bytes["dht"] += size
+
+
+async def start_dht(network: Network, *, stores: bool) -> Dht:
+    return await network.host.start_dht(_ClaimRules(network), stores=stores)
+
+
+class Directory:
+    def __init__(self, network: Network, dht: Dht, stages: int) -> None:
+        self._network, self._dht, self._stages = network, dht, stages
+        self._members: dict[str, Member] = {}
+
+    def members(self, stage: int | None = None) -> list[Member]:
+        """Everyone but ourselves."""
+        now = time.time()
+        self._members = {peer: member for peer, member in self._members.items() if member.claim.expires > now}
+        return [member for member in self._members.values() if stage in (None, member.stage)]
+
+    def get(self, peer: str) -> Member | None:
+        member = self._members.get(peer)
+        return member if member is not None and member.claim.expires > time.time() else None
+
+    def add(self, claim: Signed) -> None:
+        member = check_claim(claim, run=self._network.run, now=time.time())
+        known = self._members.get(member.peer)
+        newer = known is None or known.claim.expires < member.claim.expires
+        if newer and member.peer != self._network.host.peer_id and member.stage < self._stages:
+            self._members[member.peer] = member
+            self._network.remember(member.peer, member.claim.addresses)
+
+    async def enter(self, peers: Iterable[str]) -> bool:
+        """Any of these peers will do as the way in."""
+
+        async def meet(peer: str) -> bool:
+            with suppress(ConnectionError):
+                await self._network.host.connect(peer, self._network.addresses.get(peer, ()))
+                return await self._dht.meet(peer)
+            return False
+
+        attempts = [asyncio.create_task(meet(peer)) for peer in peers]
+        try:
+            for attempt in asyncio.as_completed(attempts):
+                if await attempt:
+                    return True
+            return False
+        finally:
+            for task in attempts:
+                task.cancel()
+
+    async def publish(self, me: Member, claim: Signed) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
+                await self._dht.store(_key(self._network.run, me.stage), me.peer, claim.pack(), me.claim.expires)
+
+    async def refresh(self, stages: Iterable[int]) -> None:
+        keys = [_key(self._network.run, stage) for stage in stages if 0 <= stage < self._stages]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
+                for value in await self._dht.fetch(keys):
+                    with suppress(BadFrame):
+                        self.add(Signed.unpack(value))
+
+
+def _key(run: str, stage: int) -> str:
+    return f"{run}/stage/{stage}"

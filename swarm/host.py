@@ -1,0 +1,224 @@
+"""libp2p and the DHT, through hivemind and the go-libp2p daemon (p2pd) that it runs. No other module imports it."""
+
+import asyncio
+import logging
+import signal
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import base58
+from hivemind.dht import DHTNode
+from hivemind.dht.routing import DHTID
+from hivemind.dht.validation import DHTRecord, RecordValidatorBase
+from hivemind.p2p import P2P, P2PDaemonError, PeerID
+from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
+from hivemind.utils import MSGPackSerializer
+from hivemind.utils.logging import use_hivemind_log_handler
+from hivemind.utils.multiaddr import Multiaddr
+
+from protocol.errors import SwarmError
+from swarm.addresses import Address, check_can_listen
+from swarm.child import tethered
+
+DIAL_TIMEOUT_S = 10.0
+_DHT_TIMEOUT_S = 2.0
+_FAILURES = (ControlFailure, P2PDaemonError, OSError, EOFError)
+
+
+class HostDied(Exception):
+    """Our own p2pd has exited."""
+
+
+@dataclass(frozen=True)
+class HostConfig:
+    identity: Path
+    listen: Address
+    announce: tuple[Address, ...] = ()
+    relay: bool = False
+    upnp: bool = False
+
+
+@dataclass(frozen=True)
+class Stream:
+    peer: str
+    address: str
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+
+class DhtRules(Protocol):
+    async def admits(self, peer: str) -> bool:
+        """Whether to answer this peer's request."""
+
+    def key_of(self, subkey: str, value: bytes, expires: float) -> str | None:
+        """The one key under which this record may be stored, or None if it is not valid."""
+
+    def count_sent(self, size: int) -> None: ...
+
+
+class _Daemon(P2P):  # type: ignore[misc]
+    rules: DhtRules
+
+    async def call_protobuf_handler(self, peer_id: Any, name: str, request: Any, response_type: Any) -> Any:
+        self.rules.count_sent(request.ByteSize())
+        return await super().call_protobuf_handler(peer_id, name, request, response_type)
+
+    async def add_protobuf_handler(self, name: str, handler: Any, request_type: Any, **options: Any) -> None:
+        async def guarded(request: Any, context: Any) -> Any:
+            if not await self.rules.admits(context.remote_id.to_base58()):
+                raise PermissionError("no ticket")
+            response = await handler(request, context)
+            self.rules.count_sent(response.ByteSize())
+            return response
+
+        await super().add_protobuf_handler(name, guarded, request_type, **options)
+
+
+class _Validator(RecordValidatorBase):  # type: ignore[misc]
+    def __init__(self, rules: DhtRules) -> None:
+        self._rules = rules
+
+    def validate(self, record: DHTRecord) -> bool:
+        try:
+            subkey, value = MSGPackSerializer.loads(record.subkey), MSGPackSerializer.loads(record.value)
+        except (ValueError, TypeError):
+            return False
+        if not (isinstance(subkey, str) and isinstance(value, bytes)):
+            return False
+        key = self._rules.key_of(subkey, value, record.expiration_time)
+        return key is not None and DHTID.generate(source=key).to_bytes() == record.key
+
+
+class Dht:
+    def __init__(self, node: DHTNode) -> None:
+        self._node = node
+
+    async def meet(self, peer: str) -> bool:
+        """Enter the DHT by way of a peer that we are connected to."""
+        return await self._node.protocol.call_ping(PeerID.from_base58(peer)) is not None
+
+    async def store(self, key: str, subkey: str, value: bytes, expires: float) -> bool:
+        return bool(await self._node.store(key, value, expires, subkey=subkey))
+
+    async def fetch(self, keys: Sequence[str]) -> list[bytes]:
+        """The values of every subkey under these keys."""
+        found = await self._node.get_many(keys, sufficient_expiration_time=float("inf"))
+        return [entry.value for result in found.values() if result is not None for entry in result.value.values()]
+
+
+class Host:
+    def __init__(self, daemon: _Daemon, config: HostConfig, bound: list[Address]) -> None:
+        self._daemon = daemon
+        self.peer_id: str = daemon.peer_id.to_base58()
+        self.bound = tuple(address.tcp for address in bound)
+        self.port = config.listen.port or bound[0].port
+        self.addresses = tuple(dict.fromkeys(address.tcp for address in (*config.announce, *bound)))[:8]
+
+    async def watch(self) -> None:
+        """Raises when p2pd dies, which hivemind itself would not notice."""
+        code = await self._daemon._child.wait()
+        raise HostDied(f"p2pd exited with code {code}")
+
+    async def connect(self, peer: str, addresses: Iterable[str]) -> None:
+        parsed = [_multiaddr(address) for text in addresses if (address := Address.parse(text))]
+        async with _dialling(peer):
+            await self._daemon._client.connect(PeerID.from_base58(peer), parsed)
+
+    async def open_stream(self, peer: str, protocol_id: str) -> Stream:
+        async with _dialling(peer):
+            info, reader, writer = await self._daemon.call_binary_stream_handler(PeerID.from_base58(peer), protocol_id)
+        return Stream(peer, _text(info.addr), reader, writer)
+
+    async def accept(self, protocol_id: str, handler: Callable[[Stream], None]) -> None:
+        async def on_stream(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            handler(Stream(info.peer_id.to_base58(), _text(info.addr), reader, writer))
+
+        await self._daemon.add_binary_stream_handler(protocol_id, on_stream)
+
+    async def start_dht(self, rules: DhtRules, *, stores: bool) -> Dht:
+        """Only a peer that others can reach should store records."""
+        self._daemon.rules = rules
+        node = await DHTNode.create(
+            p2p=self._daemon,
+            node_id=DHTID.generate(source=self.peer_id),
+            client_mode=not stores,
+            record_validator=_Validator(rules),
+            wait_timeout=_DHT_TIMEOUT_S,
+            blacklist_time=15.0,
+            backoff_rate=1.0,
+            cache_locally=False,
+            cache_nearest=0,
+            cache_on_store=False,
+            cache_refresh_before_expiry=0,
+            cache_size=64,
+        )
+        return Dht(node)
+
+
+@asynccontextmanager
+async def start_host(config: HostConfig) -> AsyncIterator[Host]:
+    check_can_listen(config.listen)
+    use_hivemind_log_handler("nowhere")
+    # It logs a traceback for each request that fails, which in a swarm is an everyday event.
+    logging.getLogger("hivemind").setLevel(logging.CRITICAL)
+
+    # Whoever can open p2pd's control socket can speak as us, so it lives in a folder that is ours alone.
+    with tempfile.TemporaryDirectory(prefix="swarm-", dir="/tmp") as sockets:
+
+        class Daemon(_Daemon):
+            _UNIX_SOCKET_PREFIX = f"/unix{sockets}/"
+
+            @staticmethod
+            def _make_process_args(*args: Any, **flags: Any) -> list[str]:
+                flags |= {"relayService": config.relay, "relayMaxReservations": 1024, "relayMaxCircuits": 64}
+                return tethered(P2P._make_process_args(*args, **flags), signal.SIGKILL)
+
+        try:
+            daemon = await Daemon.create(
+                host_maddrs=[config.listen.tcp],
+                identity_path=str(config.identity),
+                check_if_identity_free=False,
+                nat_port_map=config.upnp,
+                auto_nat=False,
+                force_reachability="public" if config.relay else None,
+                startup_timeout=60,
+            )
+        except P2PDaemonError as error:
+            raise SwarmError(f"The libp2p daemon did not start ({error}). Reinstall hivemind.") from None
+        try:
+            visible = (Address.parse(_text(address)) for address in await daemon.get_visible_maddrs())
+            yield Host(daemon, config, [address for address in visible if address is not None])
+        finally:
+            # It holds no state, and asked politely it lingers for as long as any stream is open.
+            with suppress(ProcessLookupError):
+                daemon._child.kill()
+            await daemon.shutdown()
+
+
+@asynccontextmanager
+async def _dialling(peer: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(DIAL_TIMEOUT_S):
+            yield
+    except _FAILURES as error:
+        raise ConnectionError(f"cannot reach {peer}: {str(error) or 'timed out'}") from None
+
+
+def _multiaddr(address: Address) -> Multiaddr:
+    raw = Multiaddr(address.tcp).to_bytes()
+    if address.circuit and address.peer:
+        # hivemind would write the relay's id as a CID, which its own daemon rejects.
+        relay = base58.b58decode(address.peer)
+        raw += b"\xa5\x03" + bytes([len(relay)]) + relay + b"\xa2\x02"
+    return Multiaddr(raw)
+
+
+def _text(address: Multiaddr) -> str:
+    try:
+        return str(address)
+    except (ValueError, LookupError):
+        return ""

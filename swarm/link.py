@@ -1,0 +1,115 @@
+"""Frames over one libp2p stream."""
+
+import asyncio
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from protocol.errors import BadFrame
+from protocol.framing import MAX_HEADER_BYTES, PREFIX, Frame, Lane, parse_header, parse_prefix
+from protocol.messages import Message, Refusal
+from swarm.traffic import SLICE_BYTES, Traffic
+
+if TYPE_CHECKING:
+    from swarm.host import Stream
+
+STALL_S = 60.0
+"""A frame that has begun must keep moving."""
+
+M = TypeVar("M", bound=Message)
+
+
+class Refused(Exception):
+    """The peer understood, and said no."""
+
+    def __init__(self, text: str, *, final: bool = False) -> None:
+        super().__init__(text)
+        self.final = final
+
+
+LINK_ERRORS = (OSError, BadFrame, Refused)
+"""All the ways in which talking to a peer can fail. Timeouts and broken streams are OSErrors."""
+
+
+class Link:
+    def __init__(self, stream: "Stream", lane: Lane, traffic: Traffic) -> None:
+        self.peer, self.address, self.lane = stream.peer, stream.address, lane
+        self.stage: int | None = None
+        """From the grant that the peer showed, if any."""
+        self._reader, self._writer, self._traffic = stream.reader, stream.writer, traffic
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        # Closing waits for buffered bytes to go, which to a frozen peer they never do.
+        if self._writer.transport.is_closing():
+            return
+        if self._writer.transport.get_write_buffer_size():
+            self._writer.transport.abort()
+        else:
+            self._writer.close()
+
+    async def send(self, message: Message, payload: bytes = b"") -> None:
+        frame = Frame(message, payload)
+        data = memoryview(frame.head() + payload)
+        self._traffic.count(self.lane, frame, len(data))
+        step = SLICE_BYTES if self._traffic.max_bytes_per_s else 2**18
+        for start in range(0, len(data), step):
+            piece = data[start : start + step]
+            await self._traffic.wait_to_send(self.lane, len(piece))
+            if self._writer.transport.is_closing():
+                raise ConnectionResetError("the stream is closed")
+            self._writer.write(piece)
+            async with asyncio.timeout(STALL_S):
+                await self._writer.drain()
+
+    async def receive(self, max_payload_bytes: int = 0, max_header_bytes: int = MAX_HEADER_BYTES) -> Frame:
+        """Waits for as long as it takes a frame to begin. The caller bounds that."""
+        prefix = await self._reader.read(PREFIX.size)
+        if not prefix:
+            raise ConnectionResetError("the peer closed the stream")
+        try:
+            prefix += await self._read(PREFIX.size - len(prefix))
+            header, payload = parse_prefix(
+                prefix, max_payload_bytes=max_payload_bytes, max_header_bytes=max_header_bytes
+            )
+            message = parse_header(await self._read(header))
+            return Frame(message, await self._read(payload))
+        except BadFrame as error:
+            self._traffic.bad_frames[error.reason] += 1
+            raise
+
+    async def expect(self, kind: type[M], max_payload_bytes: int = 0) -> tuple[M, bytes]:
+        frame = await self.receive(max_payload_bytes)
+        return self.as_kind(frame.message, kind), frame.payload
+
+    async def ask(self, message: Message, kind: type[M], *, timeout_s: float | None) -> M:
+        async with asyncio.timeout(timeout_s):
+            await self.send(message)
+            return (await self.expect(kind))[0]
+
+    def as_kind(self, message: Message, kind: type[M]) -> M:
+        if isinstance(message, kind):
+            return message
+        if isinstance(message, Refusal):
+            raise Refused(message.text, final=message.final)
+        raise self.unsolicited(message)
+
+    def unsolicited(self, message: Message) -> BadFrame:
+        self._traffic.bad_frames["unsolicited"] += 1
+        return BadFrame("unsolicited", f"{message.kind} on the {self.lane} lane")
+
+    async def _read(self, size: int) -> bytes:
+        """Memory grows only as bytes arrive, whatever length the prefix promised."""
+        pieces = []
+        while size:
+            async with asyncio.timeout(STALL_S):
+                piece = await self._reader.read(size)
+            if not piece:
+                raise BadFrame("truncated", "the stream ended inside a frame")
+            self._traffic.on_heard(self.peer)
+            pieces.append(piece)
+            size -= len(piece)
+        return b"".join(pieces)

@@ -1,0 +1,152 @@
+"""Streams between the peers of one run. On every lane but the door, both ends show a ticket before anything else."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from protocol.credentials import check_grant, check_ticket
+from protocol.errors import BadFrame
+from protocol.framing import MAX_GREETING_BYTES, Lane, VersionMismatch
+from protocol.identity import Signed
+from protocol.messages import Hello, Message, Refusal
+from swarm.host import Host, Stream
+from swarm.link import LINK_ERRORS, Link, Refused
+from swarm.traffic import Traffic
+
+log = logging.getLogger(__name__)
+
+GREETING_TIMEOUT_S = 10.0
+MAX_STREAMS_PER_PEER = 32
+MAX_STRANGER_STREAMS = 256
+MAX_KNOWN_PEERS = 4096
+
+Handler = Callable[[Link], Awaitable[None]]
+V = TypeVar("V")
+
+
+class Network:
+    def __init__(self, host: Host, run: str, traffic: Traffic) -> None:
+        self.host, self.run, self.traffic = host, run, traffic
+        self.ticket: Signed | None = None
+        self.grant: Signed | None = None
+        self.handlers: dict[Lane, Handler] = {Lane.HELLO: _say_nothing}
+        """Streams on a lane with no handler are refused."""
+        self.addresses: dict[str, tuple[str, ...]] = {}
+        self._ticket_expiry: dict[str, float] = {}
+        self._streams: Counter[str] = Counter()
+        self._strangers = 0
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def listen(self) -> None:
+        for lane in Lane:
+            await self.host.accept(lane.protocol_id, partial(self._on_stream, lane))
+
+    async def close(self) -> None:
+        self.handlers.clear()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def remember(self, peer: str, addresses: tuple[str, ...]) -> None:
+        _put(self.addresses, peer, addresses)
+
+    async def open(self, peer: str, lane: Lane) -> Link:
+        if peer in self.addresses:
+            await self.host.connect(peer, self.addresses[peer])
+        link = Link(await self.host.open_stream(peer, lane.protocol_id), lane, self.traffic)
+        if lane is Lane.DOOR:
+            return link
+        try:
+            await self._greet(link)
+            await self._check_greeting(link)
+        except BaseException:
+            link.close()
+            raise
+        return link
+
+    async def has_ticket(self, peer: str) -> bool:
+        """For DHT requests, which have no room for a ticket: ask the peer for it, unless we have seen it."""
+        if self._ticket_expiry.get(peer, 0) < time.time():
+            try:
+                (await self.open(peer, Lane.HELLO)).close()
+            except LINK_ERRORS:
+                return False
+        return True
+
+    async def _greet(self, link: Link) -> None:
+        if self.ticket is None:
+            raise Refused("this node has not been admitted yet")
+        await link.send(Hello(ticket=self.ticket, grant=self.grant))
+
+    async def _check_greeting(self, link: Link) -> None:
+        hello = link.as_kind(await first_message(link), Hello)
+        now = time.time()
+        try:
+            ticket = check_ticket(hello.ticket, run=self.run, peer=link.peer, now=now)
+            if hello.grant is not None:
+                link.stage = check_grant(hello.grant, run=self.run, peer=link.peer, now=now).stage
+        except BadFrame:
+            self.traffic.bad_frames["no_ticket"] += 1
+            raise
+        _put(self._ticket_expiry, link.peer, ticket.expires)
+
+    def _on_stream(self, lane: Lane, stream: Stream) -> None:
+        link = Link(stream, lane, self.traffic)
+        stranger = link.peer not in self._ticket_expiry
+        if self._streams[link.peer] >= MAX_STREAMS_PER_PEER or (stranger and self._strangers >= MAX_STRANGER_STREAMS):
+            self.traffic.bad_frames["too_many_streams"] += 1
+            link.close()
+            return
+        self._streams[link.peer] += 1
+        self._strangers += stranger
+        task = asyncio.create_task(self._serve(link))
+        self._tasks.add(task)
+        task.add_done_callback(partial(self._on_stream_done, link, stranger))
+
+    def _on_stream_done(self, link: Link, stranger: bool, task: asyncio.Task[None]) -> None:
+        link.close()
+        self._tasks.discard(task)
+        self._streams -= Counter([link.peer])
+        self._strangers -= stranger
+        if not task.cancelled() and (error := task.exception()):
+            log.error("A stream on the %s lane failed", link.lane, exc_info=error)
+
+    async def _serve(self, link: Link) -> None:
+        try:
+            if link.lane is not Lane.DOOR:
+                await self._check_greeting(link)
+            handler = self.handlers.get(link.lane)
+            if handler is None:
+                raise Refused(f"this node does not serve the {link.lane} lane now")
+            if link.lane is not Lane.DOOR:
+                await self._greet(link)
+            await handler(link)
+        except (BadFrame, Refused) as error:
+            log.debug("Refused %s on the %s lane: %s", link.peer, link.lane, error)
+            final = isinstance(error, VersionMismatch) or (isinstance(error, Refused) and error.final)
+            with suppress(OSError):
+                await link.send(Refusal(text=str(error)[:1000], final=final))
+        except OSError as error:
+            log.debug("The %s stream from %s ended: %r", link.lane, link.peer, error)
+
+
+async def first_message(link: Link) -> Message:
+    """The one frame that a stranger may send: small, prompt and with no payload."""
+    async with asyncio.timeout(GREETING_TIMEOUT_S):
+        return (await link.receive(0, MAX_GREETING_BYTES)).message
+
+
+async def _say_nothing(link: Link) -> None:
+    """The greeting was all that the peer came for."""
+
+
+def _put(known: dict[str, V], peer: str, value: V) -> None:
+    known.pop(peer, None)
+    known[peer] = value
+    if len(known) > MAX_KNOWN_PEERS:
+        del known[next(iter(known))]
