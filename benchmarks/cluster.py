@@ -1,6 +1,7 @@
 """Real daemons, started with the same commands that people type, for benchmarks and tests to disturb and watch."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,8 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TypeVar
+from urllib.request import urlopen
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from node.invites import IssuedInvite, issue_invite
 from node.run_folder import RunFolder, RunSpec
@@ -23,6 +26,8 @@ T = TypeVar("T")
 
 SWARM = (sys.executable, "-P", "-m", "node")
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+_FETCH = "import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1]).read().decode())"
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Daemon:
     argv: Sequence[str]
     folder: Path
     log_file: Path
+    machine: Machine = LOOPBACK
     process: subprocess.Popen[bytes] = field(init=False)
     started_at: float = field(init=False)
 
@@ -61,6 +67,17 @@ class Daemon:
     def peer_id(self) -> str | None:
         key = self.folder / "identity.key"
         return load_identity(key).peer_id if key.exists() else None
+
+    def metric(self, name: str) -> float:
+        """Scrapes the daemon, from its own machine, and adds up the series with this name."""
+        url = re.findall(r"http://\S+/metrics", self.log)[-1]
+        if self.machine.prefix:
+            text = subprocess.check_output([*self.machine.prefix, sys.executable, "-S", "-c", _FETCH, url], text=True)
+        else:
+            with urlopen(url, timeout=30) as response:
+                text = response.read().decode()
+        families = text_string_to_metric_families(text)
+        return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
     def family(self) -> list[psutil.Process]:
         """The daemon, then its p2pd."""
@@ -135,10 +152,13 @@ class Cluster:
             time.sleep(0.1)
         return result
 
+    def wait_for_end(self) -> Status:
+        return self.wait(lambda: status if (status := self.status()).phase == "finished" else None, "the run to end")
+
     def _start(self, name: str, folder: Path, arguments: list[str], machine: Machine) -> Daemon:
         network = ["--listen", f"/ip4/{machine.ip}/tcp/0", "--http", "127.0.0.1:0"]
         argv = [*machine.prefix, *SWARM, *arguments[:2], *network, *arguments[2:]]
-        self.daemons.append(Daemon(argv, folder, self.root / f"{name}.log"))
+        self.daemons.append(Daemon(argv, folder, self.root / f"{name}.log", machine))
         return self.daemons[-1]
 
 

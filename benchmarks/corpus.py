@@ -1,6 +1,5 @@
 """Time and peak memory of building token shards from 10 MB and from 100 MB of text, with bytes as tokens."""
 
-import argparse
 import json
 import multiprocessing
 import sys
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from benchmarks.command import parser_for, print_figures
 from node.corpus.build import build_corpus
 from node.corpus.discover import find_sources, standard_library
 from node.corpus.documents import read_documents
@@ -82,27 +82,12 @@ def measure(paths: Sequence[Path]) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.corpus", description=__doc__)
-    parser.add_argument(
-        "--data",
-        type=Path,
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="PATH",
-        help="text to repeat up to each size (default: the Python standard library's source)",
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    arguments = parser.parse_args()
+    arguments = parser_for("corpus", __doc__).parse_args()
     try:
         figures = measure(arguments.data)
     except SwarmError as error:
         sys.exit(str(error))
-    if arguments.json:
-        print(json.dumps({"figures": figures}))
-    else:
-        for name, value in figures.items():
-            print(f"{name:<28}{value:>8}")
+    print_figures(figures, as_json=arguments.json)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ table ip home {
 def why_unavailable() -> str | None:
     if os.geteuid() != 0:
         return "network namespaces need root"
-    missing = [program for program in ("ip", "nft", "ss") if shutil.which(program) is None]
+    missing = [program for program in ("ip", "nft") if shutil.which(program) is None]
     return f"network namespaces need {', '.join(missing)} (iproute2 and nftables)" if missing else None
 
 

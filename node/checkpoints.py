@@ -121,7 +121,7 @@ class CheckpointStore:
             raise ValueError("its hash does not match")
         if (contents.run, contents.progress.stage, contents.layout) != (self._run, self._stage, self._layout):
             raise SwarmError(f"{path} belongs to another run or stage. Move it out of {self.folder}.")
-        if any((t.dtype, t.shape) != (np.float32, (self._sizes[name],)) for name, t in snapshot.tensors.items()):
+        if any(t.dtype != np.float32 or t.shape != (self._sizes[name],) for name, t in snapshot.tensors.items()):
             raise ValueError("a tensor has the wrong shape")
         return Checkpoint(snapshot, tuple(Signed.unpack(tally) for tally in contents.tallies))
 

@@ -70,7 +70,9 @@ class RunFolder:
         """Change the keys that can change, such as the budget. A preset must be the one that the run began with."""
         before = self.manifest()
         if preset is not None and configure(preset, changes).model.width != before.model.width:
-            raise SwarmError(f"The run in {self.path} is not of the preset {preset}. Drop --preset, or use a new --dir.")
+            raise SwarmError(
+                f"The run in {self.path} is not of the preset {preset}. Drop --preset, or use a new --dir."
+            )
         after = manifest_from(flatten(before.model_dump()) | dict(changes))
         if after != before:
             stability.check(after)

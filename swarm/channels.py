@@ -97,7 +97,8 @@ class Channels:
             self._channels[peer] = _Channel()
             self._spawn(peer, lambda _: self._write(link))
         self._channels[peer].inbound = True
-        await asyncio.wait([self._spawn(peer, lambda _: self._read(link))])
+        with link:
+            await asyncio.wait([self._spawn(peer, lambda _: self._read(link))])
 
     async def _write(self, link: Link) -> None:
         queue = self._channels[link.peer].queue

@@ -40,6 +40,8 @@ class HostConfig:
     announce: tuple[Address, ...] = ()
     relay: bool = False
     upnp: bool = False
+    circuit_bytes: int = 2**32
+    """A relay cuts a circuit after this much in one direction. Peers then dial again."""
 
 
 @dataclass(frozen=True)
@@ -175,6 +177,7 @@ async def start_host(config: HostConfig) -> AsyncIterator[Host]:
             @staticmethod
             def _make_process_args(*args: Any, **flags: Any) -> list[str]:
                 flags |= {"relayService": config.relay, "relayMaxReservations": 1024, "relayMaxCircuits": 64}
+                flags["relayDataLimit"] = config.circuit_bytes
                 return tethered(P2P._make_process_args(*args, **flags), signal.SIGKILL)
 
         try:

@@ -1,6 +1,7 @@
 """Frames over one libp2p stream."""
 
 import asyncio
+from contextlib import suppress
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from protocol.errors import BadFrame
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 
 STALL_S = 60.0
 """A frame that has begun must keep moving."""
+
+_MAX_IGNORED_READS = 8
 
 M = TypeVar("M", bound=Message)
 
@@ -50,6 +53,14 @@ class Link:
             self._writer.transport.abort()
         else:
             self._writer.close()
+
+    async def linger(self, timeout_s: float) -> None:
+        """Let the peer hang up first. p2pd may reset a stream that we close, and with it what the peer has not read."""
+        with suppress(OSError):
+            async with asyncio.timeout(timeout_s):
+                for _ in range(_MAX_IGNORED_READS):
+                    if not await self._reader.read(2**16):
+                        return
 
     async def send(self, message: Message, payload: bytes = b"") -> None:
         frame = Frame(message, payload)

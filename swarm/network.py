@@ -15,7 +15,7 @@ from protocol.framing import MAX_GREETING_BYTES, Lane, VersionMismatch
 from protocol.identity import Signed
 from protocol.messages import Hello, Message, Refusal
 from swarm.host import Host, Stream
-from swarm.link import LINK_ERRORS, Link, Refused
+from swarm.link import LINK_ERRORS, STALL_S, Link, Refused
 from swarm.traffic import Traffic
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ GREETING_TIMEOUT_S = 10.0
 MAX_STREAMS_PER_PEER = 32
 MAX_STRANGER_STREAMS = 256
 MAX_KNOWN_PEERS = 4096
+_LINGER_S = 2.0
 
 Handler = Callable[[Link], Awaitable[None]]
 V = TypeVar("V")
@@ -126,11 +127,13 @@ class Network:
             if link.lane is not Lane.DOOR:
                 await self._greet(link)
             await handler(link)
+            await link.linger(STALL_S if link.lane is Lane.DATA else _LINGER_S)
         except (BadFrame, Refused) as error:
             log.debug("Refused %s on the %s lane: %s", link.peer, link.lane, error)
             final = isinstance(error, VersionMismatch) or (isinstance(error, Refused) and error.final)
             with suppress(OSError):
                 await link.send(Refusal(text=str(error)[:1000], final=final))
+                await link.linger(_LINGER_S)
         except OSError as error:
             log.debug("The %s stream from %s ended: %r", link.lane, link.peer, error)
 

@@ -25,7 +25,6 @@ _STATUS_OK = 100
 _MULTISTREAM = b"\x13/multistream/1.0.0\n"
 _RENEW_S = 20.0
 _RELAY_STARTS = 30
-_ROOMY_BYTES = 2**30
 
 
 async def dial_back(observed: str, port: int) -> tuple[str, ...]:
@@ -68,7 +67,7 @@ async def reserve(host: Host, relay: str, addresses: Sequence[str]) -> int:
 
 @asynccontextmanager
 async def start_peer(config: HostConfig) -> AsyncIterator[Host]:
-    """Start a host. One that relays is started again until its circuits have room.
+    """Start a host. One that relays is started again until its circuits have the limit that was asked for.
 
     p2pd starts two relay services, and either may win: one with the limits that it was given, and one that cuts a
     circuit after 128 KiB. Only another peer can tell which did.
@@ -82,7 +81,7 @@ async def start_peer(config: HostConfig) -> AsyncIterator[Host]:
                 async with start_host(HostConfig(key, Address("ip4", "127.0.0.1", 0))) as inspector:
                     for _ in range(_RELAY_STARTS):
                         with suppress(OSError):
-                            if not 0 < await reserve(inspector, host.peer_id, host.bound) < _ROOMY_BYTES:
+                            if await reserve(inspector, host.peer_id, host.bound) == config.circuit_bytes:
                                 break
                         await stack.aclose()
                         host = await stack.enter_async_context(start_host(config))

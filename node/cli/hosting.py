@@ -41,6 +41,7 @@ def coordinator(
     announce: options.Announce = None,
     http: options.Http = None,
     wait_for: Annotated[int, Option(metavar="N", min=0, help="Begin only when this many nodes are ready.")] = 0,
+    circuit_limit: Annotated[str, Option(metavar="SIZE", help="Cut a relayed connection after this much.")] = "4GiB",
     upnp: options.Upnp = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -56,12 +57,13 @@ def coordinator(
     address = None if listen is None else Address.from_option("--listen", listen)
     announced = tuple(Address.from_option("--announce", text) for text in announce or ())
     metrics = HttpAddress.from_option(http, 9470)
+    circuit_bytes = options.parse_bytes("--circuit-limit", circuit_limit)
     with hold(run, f"A coordinator is already running in {run}. Stop it first."):
         if address is not None:
             check_can_listen(address)
         from node.coordinator.daemon import Coordinator, CoordinatorSettings
 
-        daemon = Coordinator(folder, CoordinatorSettings(address, announced, metrics, wait_for, upnp))
+        daemon = Coordinator(folder, CoordinatorSettings(address, announced, metrics, wait_for, upnp, circuit_bytes))
         start_logging(verbose=verbose)
         run_daemon(daemon.run)
 

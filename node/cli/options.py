@@ -31,10 +31,8 @@ Verbose = Annotated[bool, Option("--verbose", help="Log every refused frame and 
 _QUANTITY = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?(b|bit|bps)?(?:/s)?", re.IGNORECASE)
 
 
-def parse_bytes(option: str, text: str | None) -> int | None:
+def parse_bytes(option: str, text: str) -> int:
     """`8GB`, `512MiB` or `20Mbit`, as bytes. `Mbps` and `Mb/s` are bits too."""
-    if text is None:
-        return None
     if match := _QUANTITY.fullmatch(text.strip()):
         number, prefix, binary, unit = match.groups()
         scale = (1024 if binary else 1000) ** (1 + "kmgt".index(prefix.lower())) if prefix else 1

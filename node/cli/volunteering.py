@@ -55,9 +55,9 @@ def join(
         precision=precision,
         threads=threads,
         limits=Limits(
-            memory_bytes=options.parse_bytes("--max-memory", max_memory),
-            disk_bytes=options.parse_bytes("--max-disk", max_disk),
-            upload_bytes_per_s=options.parse_bytes("--max-upload", max_upload),
+            memory_bytes=options.parse_bytes("--max-memory", max_memory) if max_memory else None,
+            disk_bytes=options.parse_bytes("--max-disk", max_disk) if max_disk else None,
+            upload_bytes_per_s=options.parse_bytes("--max-upload", max_upload) if max_upload else None,
             tokens_per_s=max_speed,
         ),
         relay=relay,

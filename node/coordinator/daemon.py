@@ -44,6 +44,7 @@ class CoordinatorSettings:
     http: HttpAddress
     wait_for: int = 0
     upnp: bool = False
+    circuit_bytes: int = HostConfig.circuit_bytes
 
 
 class Coordinator:
@@ -80,7 +81,14 @@ class Coordinator:
 
     async def _go_online(self, metrics_url: str) -> None:
         settings, run = self._settings, self._identity.peer_id
-        config = HostConfig(self._folder.key_file, self._listen_address(), settings.announce, True, settings.upnp)
+        config = HostConfig(
+            self._folder.key_file,
+            self._listen_address(),
+            settings.announce,
+            relay=True,
+            upnp=settings.upnp,
+            circuit_bytes=settings.circuit_bytes,
+        )
         async with start_peer(config) as host, alongside(host.watch()):
             network = Network(host, run, Traffic())
             network.ticket = self._identity.sign(Ticket(peer=run, name="coordinator", expires=2.0**53))

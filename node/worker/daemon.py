@@ -70,10 +70,11 @@ class Worker:
                 session = await first_of(joining.join(), _nothing_when(stop))
                 if session is None:
                     return "stopped"
+                placer = Placer(session, stages_that_fit(session.manifest, settings, session.compute))
                 self._welcome(session, metrics_url)
                 upkeep = (joining.stay_joined(session), joining.stay_reachable(session))
                 async with alongside(session.control.run(), session.announcer.run(), *upkeep):
-                    ending = await self._work(session, stop)
+                    ending = await self._work(session, placer, stop)
                 await asyncio.gather(session.control.say_goodbye(), _publish_briefly(session))
                 return ending
             finally:
@@ -89,8 +90,7 @@ class Worker:
         log.info("Listening at %s/p2p/%s", session.network.host.addresses[0], session.identity.peer_id)
         log.info("Metrics are at %s", metrics_url)
 
-    async def _work(self, session: Session, stop: asyncio.Event) -> Ending:
-        placer = Placer(session, stages_that_fit(session.manifest, session.settings, session.compute))
+    async def _work(self, session: Session, placer: Placer, stop: asyncio.Event) -> Ending:
         while True:
             try:
                 tenure = await first_of(self._prepare(session, placer), _nothing_when(stop), _nothing_at_end(session))

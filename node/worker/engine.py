@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from protocol.errors import BadFrame
 from protocol.framing import Frame, Lane
@@ -80,7 +80,8 @@ class Engine:
         """Run `action` between two pieces of work."""
         result: asyncio.Future[T] = self._loop.create_future()
         self.post(lambda replica: self._on_loop(partial(result.set_result, action(replica))))
-        await asyncio.wait([result, self._ended], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [result, self._ended]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not result.done():
             raise ConnectionAbortedError("this node has given up the stage")
         return result.result()

@@ -66,7 +66,7 @@ class Feeder:
         async def loss_of(sample: int) -> float | None:
             async with room:
                 tokens = await self._tokens(sampler, sampler.heldout(sample))
-                waiting = self._heldout[sample] = asyncio.get_running_loop().create_future()
+                self._heldout[sample] = waiting = asyncio.Future[float | None]()
                 self._engine.post(lambda replica: replica.pipeline.feed(sample, tokens, train=False))
                 return await waiting
 

@@ -1,0 +1,26 @@
+from protocol.liveness import BEAT_S, MAX_SILENCE_S, Patience
+
+
+def after_gaps(gaps):
+    patience, now = Patience(0.0), 0.0
+    for gap in gaps:
+        now += gap
+        patience.heard(now)
+    return patience, now
+
+
+def test_a_peer_on_a_fast_link_is_given_up_within_four_seconds():
+    patience, now = after_gaps([BEAT_S] * 20)
+    assert not patience.has_run_out(now + 2.5) and patience.has_run_out(now + 4 - BEAT_S)
+
+
+def test_a_link_that_stalls_earns_more_time_until_it_recovers():
+    patience, now = after_gaps([BEAT_S, 2.5, BEAT_S])
+    assert not patience.has_run_out(now + 7)
+    patience, now = after_gaps([2.5, *[BEAT_S] * 600])
+    assert patience.has_run_out(now + 3.5)
+
+
+def test_patience_has_a_ceiling_and_a_long_absence_earns_none():
+    assert after_gaps([25.0])[0].limit_s == MAX_SILENCE_S
+    assert after_gaps([3600.0])[0].limit_s == Patience(0.0).limit_s

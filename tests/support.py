@@ -1,0 +1,100 @@
+"""What tests of several packages share."""
+
+import functools
+import hashlib
+import os
+import subprocess
+import time
+
+import pytest
+import uvloop
+
+from benchmarks.cluster import ENVIRONMENT, SWARM
+from protocol.credentials import CLAIM_TTL_S, Claim, Grant, Member, Ticket
+from protocol.identity import Identity
+from protocol.presets import configure
+
+# Small enough that starting a process costs more than training it.
+MICRO = {
+    "model.width": 32,
+    "model.layers": 4,
+    "model.heads": 2,
+    "model.kv_heads": 1,
+    "model.context": 32,
+    "pipeline.microbatch_rows": 4,
+    "pipeline.tokens_per_step": 512,
+    "optimizer.warmup_tokens": 4096,
+    "eval_tokens": 4096,
+}
+
+
+def micro(**changes):
+    """Write a dotted key with two underscores."""
+    return configure("tiny", MICRO | {key.replace("__", "."): value for key, value in changes.items()})
+
+
+def as_settings(changes):
+    return [word for key, value in changes.items() for word in ("--set", f"{key}={str(value).lower()}")]
+
+
+def identity(name):
+    return Identity(hashlib.sha256(str(name).encode()).digest())
+
+
+RUN = identity("run")
+
+
+def ticket_for(who, *, run=RUN, expires=None):
+    return run.sign(Ticket(peer=who.peer_id, name="tester", expires=expires or time.time() + 600))
+
+
+def grant_for(who, stage, *, run=RUN, expires=None):
+    return run.sign(Grant(peer=who.peer_id, stage=stage, expires=expires or time.time() + 600))
+
+
+def claim_for(who, stage, **changes):
+    fields = {
+        "ticket": ticket_for(who),
+        "grant": grant_for(who, stage),
+        "state": "training",
+        "addresses": (),
+        "relay": False,
+        "tokens_per_s": 0.0,
+        "moving_to": None,
+        "expires": time.time() + CLAIM_TTL_S,
+    }
+    return Claim(**fields | changes)
+
+
+def member(name, stage, **changes):
+    who = identity(name)
+    return Member(who.peer_id, str(name), stage, claim_for(who, stage, **changes))
+
+
+def in_loop(test):
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        return uvloop.run(test(*args, **kwargs))
+
+    return run
+
+
+def require(missing):
+    """Skips for want of a system program, except in CI, which must have them all."""
+    if missing and os.environ.get("CI"):
+        pytest.fail(missing)
+    if missing:
+        pytest.skip(missing)
+
+
+def swarm(*arguments, command=SWARM, env=None, **options):
+    argv = [*command, *map(str, arguments)]
+    return subprocess.run(argv, capture_output=True, text=True, env=ENVIRONMENT | (env or {}), timeout=240, **options)
+
+
+def assert_one_clear_line(result, *phrases):
+    assert result.returncode == 1, result.stderr
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("swarm: ")
+    for phrase in phrases:
+        assert phrase in line

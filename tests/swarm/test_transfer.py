@@ -1,0 +1,100 @@
+import asyncio
+
+import numpy as np
+import pytest
+
+from protocol.framing import Lane
+from protocol.messages import Progress
+from protocol.snapshot import CHUNK_VALUES, Snapshot
+from swarm.transfer import Donor, Download
+from tests.support import RUN, in_loop
+from tests.swarm.peers import eventually, peers
+
+SIZES = {"weights": 20 * CHUNK_VALUES + 5, "momentum": 20 * CHUNK_VALUES + 5, "variance": 7}
+PROGRESS = Progress(stage=0, run_tokens=100, steps=3, rounds=0, weight=1.0)
+
+
+def filled(value):
+    return Snapshot(PROGRESS, {name: np.full(size, value, np.float32) for name, size in SIZES.items()})
+
+
+def donate(network, snapshot, *, then=None, after=0):
+    """With `then`, the donor calls it in place of sending anything more once it has sent `after` frames."""
+
+    async def take():
+        return snapshot
+
+    async def serve(link):
+        send, sent = link.send, iter(range(after))
+
+        async def failing(*frame):
+            await (then() if next(sent, None) is None else send(*frame))
+
+        link.send = failing if then else send
+        await donor.serve(link)
+
+    donor = Donor(RUN.peer_id, 0, take, sealed=False)
+    network.handlers[Lane.STATE] = serve
+    return network.host.peer_id
+
+
+async def die():
+    raise ConnectionResetError
+
+
+@in_loop
+async def test_chunks_come_from_several_donors_and_a_frozen_one_holds_nothing_up(tmp_path):
+    async with peers(tmp_path, 0, 0, 0) as (me, a, b):
+        download = Download(me, 0, SIZES)
+        frozen = donate(a, filled(1), then=asyncio.Event().wait, after=6)
+        started = asyncio.create_task(download.fetch([frozen]))
+        await eventually(lambda: download.chunks_from.get(frozen) == 5)
+        started.cancel()
+
+        snapshot = await download.fetch([frozen, donate(b, filled(2))])
+        assert set(np.unique(np.concatenate(list(snapshot.tensors.values())))) == {1, 2}
+        assert snapshot.progress == PROGRESS
+
+
+@in_loop
+async def test_a_download_gives_nothing_until_it_is_whole_and_resumes_where_it_stopped(tmp_path):
+    async with peers(tmp_path, 0, 0, 0) as (me, a, b):
+        download = Download(me, 0, SIZES)
+        assert await download.fetch([donate(a, filled(1), then=die, after=20)]) is None
+        kept = download.chunks_from[a.host.peer_id]
+        assert await download.fetch([donate(b, filled(2))]) is not None
+        assert kept > 0 and download.chunks_from[b.host.peer_id] == len(filled(0).chunks) - kept
+
+
+@pytest.mark.parametrize("reason", ["bad_hash", "non_finite"])
+@in_loop
+async def test_damaged_chunks_are_refused(tmp_path, reason):
+    snapshot = filled(np.inf if reason == "non_finite" else 1)
+    assert snapshot.hashes
+    snapshot.tensors["weights"][0] += 1
+    async with peers(tmp_path, 0, 0) as (me, donor):
+        assert await Download(me, 0, SIZES).fetch([donate(donor, snapshot)]) is None
+        assert me.traffic.bad_frames == {reason: 1}
+
+
+@in_loop
+async def test_weights_go_only_to_their_own_stage_and_an_old_snapshot_is_passed_over(tmp_path):
+    async with peers(tmp_path, 1, 0, 0) as (outsider, replica, donor):
+        source = [donate(donor, filled(1))]
+        assert await Download(outsider, 0, SIZES).fetch(source) is None
+        assert await Download(replica, 0, SIZES, newer_than=100).fetch(source) is None
+        assert donor.traffic.sent_bytes["state"] < 10_000
+        only_weights = await Download(replica, 0, {"weights": SIZES["weights"]}).fetch(source)
+        assert list(only_weights.tensors) == ["weights"]
+
+
+@pytest.mark.parametrize("sealed", [False, True])
+@in_loop
+async def test_under_sealed_custody_a_donor_refuses_the_coordinator(tmp_path, sealed):
+    async def take():
+        return filled(1)
+
+    async with peers(tmp_path, 0, 0) as (coordinator, donor):
+        coordinator.grant = None
+        donor.handlers[Lane.STATE] = Donor(coordinator.host.peer_id, 0, take, sealed=sealed).serve
+        assert (await Download(coordinator, 0, SIZES).fetch([donor.host.peer_id]) is None) == sealed

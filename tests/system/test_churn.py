@@ -1,0 +1,137 @@
+"""Volunteers who come, go, crash and freeze."""
+
+import re
+import signal
+
+from node.checkpoints import CheckpointStore
+
+
+def assert_all_accounted_for(status):
+    assert status.tokens_leased == status.tokens + status.tokens_dropped + status.tokens_returned + status.tokens_open
+
+
+def test_training_goes_on_as_workers_join_freeze_die_and_leave(start_run):
+    cluster = start_run()
+    cluster.coordinator("--wait-for", "4")
+    cluster.workers(4)
+    cluster.wait_for_tokens(40_000)
+
+    before = cluster.status().loss
+    (newcomer,) = cluster.workers(1)
+    assert re.search(r"goes on from [12] of its replicas", newcomer.log)
+    cluster.wait(lambda: cluster.peer(newcomer).totals.averaging_rounds > 5, "the newcomer to average")
+    assert cluster.status().loss < before + 0.1
+
+    first, last = cluster.of_stage(0), cluster.of_stage(1)
+    frozen = last[0]
+    frozen.signal_all(signal.SIGSTOP)
+    for sender in first:
+        cluster.wait_for_log(sender, f"{frozen.peer_id} has been silent")
+    cluster.wait_for_tokens()
+    assert cluster.peer(frozen).state == "lost"
+    assert sum(cluster.peer(sender).totals.retries for sender in first) > 0
+    frozen.signal_all(signal.SIGCONT)
+    cluster.wait_for_work(frozen)
+
+    last[1].kill()
+    cluster.wait_for_tokens()
+    assert cluster.status().tokens_dropped == 0, "what the lost peers held was retried"
+
+    leaver = first[0]
+    assert leaver.stop() == 0
+    cluster.wait(lambda: cluster.peer(leaver).state == "left", "the goodbye")
+    cluster.wait_for_tokens()
+    assert len(list(leaver.folder.glob("runs/*/checkpoints/stage-0/*.safetensors"))) == 1
+    status = cluster.status()
+    assert status.tokens_dropped == 0 and status.tokens_returned > 0
+    assert_all_accounted_for(status)
+
+
+def test_an_emptied_stage_is_refilled_from_the_owners_snapshot(start_run):
+    cluster = start_run(checkpoint_s=1)
+    coordinator = cluster.coordinator("--wait-for", "3")
+    cluster.workers(3)
+    cluster.wait_for_tokens(30_000)
+    before = cluster.status().loss
+    crowded, lonely = sorted(range(2), key=lambda stage: -len(cluster.of_stage(stage)))
+    spares = cluster.of_stage(crowded)
+
+    cluster.of_stage(lonely)[0].kill()
+    cluster.wait_for_log(
+        coordinator,
+        f"Stage {lonely} has no node: a spare one",
+        times=coordinator.log.count(f"Stage {lonely} has no node: a spare one") + 1,
+    )
+    assert cluster.status().phase == "paused"
+    (mover,) = cluster.wait(lambda: cluster.of_stage(lonely), "a spare node to move")
+    cluster.wait_for_tokens()
+
+    assert mover in spares and len(cluster.of_stage(crowded)) == 1, "the last replica stays"
+    assert "goes on from the coordinator's snapshot" in mover.log
+    assert [path.name for path in mover.folder.glob("runs/*/checkpoints/*")] == [f"stage-{lonely}"]
+    assert cluster.status().loss < before + 0.1
+    assert_all_accounted_for(cluster.status())
+
+
+def test_status_says_when_the_custody_limit_keeps_a_stage_empty(start_run):
+    cluster = start_run()
+    cluster.coordinator()
+    invite = cluster.invite("ada", owner=False, uses=2)
+    for _ in range(2):
+        cluster.worker("--max-speed", "4000", invite=invite)
+    cluster.wait(lambda: len(cluster.of_stage(0)) == 2, "both of one volunteer's nodes to share a stage")
+    cluster.wait(lambda: "custody limit (1 per invite)" in cluster.status().note, "the reason")
+
+    cluster.workers(1, invite=cluster.invite("grace", owner=False))
+    assert (cluster.status().phase, len(cluster.of_stage(1))) == ("training", 1)
+
+
+def test_sealed_weights_are_never_drawn_again(start_run):
+    cluster = start_run(custody="sealed", checkpoint_s=1)
+    cluster.coordinator()
+    cluster.workers(2)
+    (holder,) = cluster.of_stage(1)
+    cluster.wait(lambda: list(holder.folder.glob("runs/*/checkpoints/*/*.safetensors")), "a checkpoint")
+    holder.kill()
+    cluster.wait(lambda: "no node and no snapshot" in cluster.status().note, "the reason")
+
+    for checkpoint in holder.folder.glob("runs/*/checkpoints"):
+        checkpoint.rename(holder.folder / "hidden")
+    holder.start()
+    cluster.wait_for_log(holder, "Waiting for a peer that has the weights of stage 1")
+    assert holder.log.count("from the run's seed") == 1 and cluster.status().phase == "paused"
+
+    holder.kill()
+    (holder.folder / "hidden").rename(checkpoint)
+    holder.start()
+    cluster.wait_for_tokens()
+
+
+def test_the_run_resumes_after_every_process_is_killed_and_a_checkpoint_is_torn(start_run):
+    cluster = start_run(checkpoint_s=1, tokens=90_000)
+    cluster.coordinator()
+    workers = cluster.workers(2)
+    (first,) = cluster.of_stage(0)
+    store = CheckpointStore(first.folder / "runs" / cluster.status().run / "checkpoints", "", cluster.manifest, 0)
+    cluster.wait(lambda: cluster.status().tokens > 50_000, "some training")
+    before = cluster.status()
+
+    first.signal_all(signal.SIGSTOP)
+    while len(store.files()) < 2:  # It was between deleting the oldest and renaming the newest.
+        first.signal_all(signal.SIGCONT)
+        cluster.wait(lambda: len(store.files()) == 2, "two checkpoints")
+        first.signal_all(signal.SIGSTOP)
+    for daemon in cluster.daemons:
+        daemon.kill()
+    newest = store.files()[0]
+    newest.write_bytes(newest.read_bytes()[:-1000])
+    for daemon in cluster.daemons:
+        daemon.start()
+
+    assert [daemon.process.wait(120) for daemon in cluster.daemons] == [0, 0, 0]
+    assert f"{newest} is damaged" in first.log
+    assert all("Thank you" in worker.log and worker.log.count("from the run's seed") == 1 for worker in workers)
+    status = cluster.status()
+    assert status.val_loss < before.loss
+    assert status.tokens_open == 0
+    assert_all_accounted_for(status)

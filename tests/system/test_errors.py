@@ -1,0 +1,99 @@
+"""Each mistake gives one line that names the fix."""
+
+import json
+import shutil
+import socket
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from node.invites import CoordinatorAddresses
+from node.stored import load
+from protocol.invite import Invite
+from tests.support import assert_one_clear_line, require, swarm
+
+
+def patched(setup):
+    """The command line, in a process where something about the machine or the installed version differs."""
+    return sys.executable, "-P", "-c", f"{setup}; from node.cli import main; main()"
+
+
+def join(invite, folder, *options, **how):
+    return swarm("join", invite, "--dir", folder, "--listen", "/ip4/127.0.0.1/tcp/0", *options, **how)
+
+
+@pytest.fixture
+def live(start_run):
+    cluster = start_run(stages=1)
+    cluster.coordinator()
+    return cluster
+
+
+def test_bad_invites(live, tmp_path):
+    expired = swarm("invite", live.folder.path, "--expires", "0s").stdout
+    assert_one_clear_line(join(expired, tmp_path / "a"), "expired", "Ask the coordinator for a new one")
+
+    forged = Invite.from_text(expired).model_copy(update={"secret": bytes(16)}).to_text()
+    assert_one_clear_line(join(forged, tmp_path / "a"), "does not know that invite")
+    assert live.status().peers == []
+
+
+def test_a_mismatched_version_a_skewed_clock_and_too_little_memory(live, tmp_path):
+    invite = live.invite("ada")
+    newer = patched("import protocol.manifest; protocol.manifest.PROTOCOL_VERSION = 2")
+    assert_one_clear_line(join(invite, tmp_path / "a", command=newer), "version 1", "speaks 2", "Install")
+
+    slow = patched("import time; now = time.time; time.time = lambda: now() - 90")
+    result = join(invite, tmp_path / "a", command=slow)
+    assert_one_clear_line(result, " s behind the coordinator's", "time synchronisation")
+    assert float(result.stderr.split("clock is ")[1].split()[0]) == pytest.approx(90, abs=3)
+
+    assert_one_clear_line(join(invite, tmp_path / "a", "--max-memory", "1MB"), "needs about", "--max-memory")
+
+
+def test_a_copied_identity_is_refused_and_the_original_trains_on(live, tmp_path):
+    (worker,) = live.workers(1)
+    assert_one_clear_line(join(live.invite("b"), worker.folder), "Another node is running", "--dir")
+
+    copy = tmp_path / "copy"
+    copy.mkdir()
+    for name in ("identity.key", "invite"):
+        shutil.copy(worker.folder / name, copy)
+    result = swarm("join", "--dir", copy, "--listen", "/ip4/127.0.0.1/tcp/0")
+    assert_one_clear_line(result, "has this identity", "new --dir")
+    live.wait_for_work(worker)
+
+
+def test_an_unreachable_coordinator(start_run, tmp_path):
+    cluster = start_run()
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"/ip4/127.0.0.1/tcp/{closed.getsockname()[1]}"
+        invite = swarm("invite", cluster.folder.path, "--address", address).stdout
+        result = swarm(
+            "join", "--dir", tmp_path / "a", "--listen", "/ip4/127.0.0.1/tcp/0", env={"SWARM_INVITE": invite}
+        )
+    assert_one_clear_line(result, f"Cannot reach the coordinator at {address}", "port is open")
+
+
+def test_ports_and_folders_in_use(live, tmp_path):
+    known = load(CoordinatorAddresses, live.folder.addresses_file)
+    invite = live.invite("ada")
+    taken = swarm("join", invite, "--dir", tmp_path / "a", "--listen", known.addresses[0])
+    assert_one_clear_line(taken, f"Port {known.port}", "in use", "--listen")
+    assert_one_clear_line(join(invite, tmp_path / "a", "--http", known.metrics.split("/")[2]), "in use", "--http")
+    assert_one_clear_line(swarm("coordinator", live.folder.path), "already running")
+    assert_one_clear_line(swarm("local", "--dir", live.folder.path), "already running")
+
+
+def test_py_libp2p_probes_a_coordinator_and_a_worker(live):
+    require(None if find_spec("libp2p") else "py-libp2p is not installed; it needs libgmp-dev")
+    (worker,) = live.workers(1)
+    run, peer = live.status().run, live.peer(worker)
+    address = load(CoordinatorAddresses, live.folder.addresses_file).addresses[0]
+
+    answer = json.loads(swarm("probe", f"{address}/p2p/{run}", "--json").stdout)
+    assert (answer["role"], answer["run"], answer["state"]) == ("coordinator", run, "training")
+    assert "worker on stage 0" in swarm("probe", f"{peer.addresses[0]}/p2p/{peer.id}").stdout
+    assert_one_clear_line(swarm("probe", f"{address}/p2p/{peer.id}"), "No swarm-train peer with that id")

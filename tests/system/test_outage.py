@@ -1,0 +1,31 @@
+"""The coordinator is not on the path of a microbatch."""
+
+
+def test_training_and_rejoining_go_on_without_the_coordinator_and_it_catches_up(start_run):
+    cluster = start_run(checkpoint_s=1)
+    coordinator = cluster.coordinator()
+    cluster.workers(2)
+    (first,), (last,) = cluster.of_stage(0), cluster.of_stage(1)
+    assert coordinator.metric("swarm_tokens_total") > 0 and coordinator.metric("swarm_stage_replicas") == 2
+    cluster.wait(lambda: cluster.status().tokens_open > 10**6, "a lease that lasts for an outage")
+    for worker, other in [(first, last), (last, first)]:
+        (membership,) = worker.folder.glob("runs/*/membership.json")
+        cluster.wait(lambda m=membership, o=other: o.peer_id in m.read_text(), "the peers to remember each other")
+
+    coordinator.kill()
+    assert cluster.status().phase == "stopped"
+    # The last stage holds no lease, so it learns the count by gossip alone.
+    cluster.wait_for_rise(last, "swarm_worker_run_tokens", 10_000)
+
+    for worker in (last, first):
+        worker.kill()
+        worker.start()
+        cluster.wait_for_log(worker, "Training stage", times=2)
+        assert "Rejoining through the peers that this node remembers" in worker.log
+        counted = cluster.wait_for_rise(last, "swarm_worker_run_tokens", 10_000)
+
+    coordinator.start()
+    cluster.wait(lambda: cluster.status().phase == "training", "the coordinator to hear from both")
+    cluster.wait_for_tokens()
+    assert cluster.status().tokens >= counted
+    assert len(cluster.status().peers) == 2
