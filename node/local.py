@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from node.files import is_held, write_atomic
+from node.files import write_atomic
 from node.invites import CoordinatorAddresses, IssuedInvite, issue_invite
 from node.run_folder import RunFolder
 from node.status import Status, read_status
@@ -70,8 +70,6 @@ class LocalSwarm:
 
     def run(self, show: Callable[[Status], None]) -> Status:
         """Returns when the run has finished or a signal has stopped it. No daemon is left either way."""
-        if is_held(self._folder.path):
-            raise SwarmError(f"A coordinator is already running in {self._folder.path}. Stop it, or use another --dir.")
         handlers = {number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
             if (addresses := self._start_coordinator()) is not None:

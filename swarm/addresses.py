@@ -4,7 +4,7 @@ import errno
 import ipaddress
 import re
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from protocol.errors import SwarmError
@@ -69,6 +69,17 @@ def check_can_listen(address: Address) -> None:
             probe.bind((address.host, address.port))
     except OSError as error:
         raise cannot_listen(address.host, address.port, "--listen", error) from None
+
+
+def prefer_port(address: Address, port: int) -> Address:
+    """With no port of its own, `address` takes this one if it is free. Peers remember where they last found us."""
+    if address.port or not port:
+        return address
+    try:
+        check_can_listen(preferred := replace(address, port=port))
+    except SwarmError:
+        return address
+    return preferred
 
 
 def cannot_listen(host: str, port: int, option: str, error: OSError) -> SwarmError:

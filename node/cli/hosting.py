@@ -112,6 +112,7 @@ def local(
     from rich.console import Console
 
     from node.display import say, watch
+    from node.files import is_held
     from node.local import LocalSwarm
     from node.run_folder import RunFolder, RunSpec
 
@@ -119,6 +120,8 @@ def local(
     folder = RunFolder(run or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"))
     spec = RunSpec(preset or "tiny", _changes(settings, stages, tokens, tokenizer), data or (), field)
     if folder.exists:
+        if is_held(folder.path):
+            raise SwarmError(f"A coordinator is already running in {folder.path}. Stop it, or use another --dir.")
         folder.amend(spec.changes, preset)
         _say(f"Resuming the run in {folder.path}" + (", on the text that it began with." if data else "."))
     else:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Coroutine
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from node.coordinator.backups import Backups
@@ -22,7 +22,7 @@ from node.status import Status, one_line
 from node.stored import load
 from protocol.credentials import Ticket
 from protocol.errors import SwarmError
-from swarm.addresses import Address, check_can_listen
+from swarm.addresses import Address, prefer_port
 from swarm.directory import Directory, start_dht
 from swarm.host import HostConfig, HostDied
 from swarm.network import Network
@@ -115,18 +115,13 @@ class Coordinator:
     def _listen_address(self) -> Address:
         """Unless told a port, keep the one that invites and workers already know."""
         asked, known = self._settings.listen, load(CoordinatorAddresses, self._folder.addresses_file)
-        if asked is not None and asked.port:
-            return asked
-        anywhere = asked or Address("ip4", "0.0.0.0", 0)
-        usual = replace(anywhere, port=known.port if known else 0 if asked else DEFAULT_PORT)
-        try:
-            check_can_listen(usual)
-        except SwarmError:
-            if known is not None and asked is None:
-                raise
-            log.warning("Port %d is in use, so taking another. Only new invites will name it.", usual.port)
-            return anywhere
-        return usual
+        if asked is None and known is not None:
+            return Address("ip4", "0.0.0.0", known.port)
+        usual_port = known.port if known else 0 if asked else DEFAULT_PORT
+        address = prefer_port(asked or Address("ip4", "0.0.0.0", 0), usual_port)
+        if usual_port and not address.port:
+            log.warning("Port %d is in use, so taking another. Only new invites will name it.", usual_port)
+        return address
 
     async def _keep_records(self) -> None:
         saved_at = logged_at = time.monotonic()

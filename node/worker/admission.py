@@ -23,6 +23,7 @@ class Membership(Document):
 
     manifest: Signed
     directive: Directive
+    port: int
     reachable_at: tuple[str, ...]
     peers: dict[str, tuple[str, ...]]
 

@@ -24,6 +24,7 @@ from protocol.invite import Invite
 from protocol.messages import Probe, Probed
 from protocol.replica import Replica
 from protocol.tally import SampleCount
+from swarm.addresses import prefer_port
 from swarm.host import HostConfig, HostDied
 from swarm.link import Link, Refused
 from swarm.network import Network, first_message
@@ -60,14 +61,16 @@ class Worker:
 
     async def _go_online(self, stop: asyncio.Event, metrics_url: str) -> Ending:
         volunteer, settings = self._volunteer, self._volunteer.settings
-        config = HostConfig(self._key_file, settings.listen, settings.announce, settings.relay, settings.upnp)
+        remembered = volunteer.recall()
+        listen = prefer_port(settings.listen, remembered.port if remembered else 0)
+        config = HostConfig(self._key_file, listen, settings.announce, settings.relay, settings.upnp)
         async with start_peer(config) as host, alongside(host.watch()):
             network = Network(host, volunteer.invite.run, self._standing.traffic)
             network.handlers[Lane.DOOR] = self._door
             try:
                 await network.listen()
                 joining = Joining(volunteer, network, self._count)
-                session = await first_of(joining.join(), _nothing_when(stop))
+                session = await first_of(joining.join(remembered), _nothing_when(stop))
                 if session is None:
                     return "stopped"
                 placer = Placer(session, stages_that_fit(session.manifest, settings, session.compute))

@@ -52,6 +52,17 @@ class Volunteer:
     def folder(self) -> Path:
         return self.settings.folder / "runs" / self.invite.run
 
+    @property
+    def membership_file(self) -> Path:
+        return self.folder / "membership.json"
+
+    def recall(self) -> Membership | None:
+        try:
+            return load(Membership, self.membership_file)
+        except SwarmError as error:
+            log.warning("Ignoring what this node remembered of the run. %s", error)
+            return None
+
 
 class Joining:
     def __init__(self, volunteer: Volunteer, network: Network, count: SampleCount | None) -> None:
@@ -60,14 +71,14 @@ class Joining:
         self._patient = count is not None
         self._count = count or SampleCount(network.run, Settlement(closed=0, open=(), next_lease=0))
         self._control = Control(network, volunteer.invite, volunteer.standing, self._count)
-        self._file = volunteer.folder / "membership.json"
         self._reachable_at: tuple[str, ...] = ()
         self._manifest: Signed | None = None
 
-    async def join(self) -> Session:
+    async def join(self, remembered: Membership | None) -> Session:
         volunteer, network = self._volunteer, self._network
         network.remember(network.run, volunteer.invite.addresses)
-        remembered = self._recall()
+        if remembered is not None:
+            self._restore(remembered)
         self._manifest = await self._get_papers(remembered)
         manifest = self._manifest.open(Manifest, by=network.run)
         direct = (*self._reachable_at, *network.host.addresses)
@@ -104,12 +115,13 @@ class Joining:
             membership = Membership(
                 manifest=self._manifest,
                 directive=session.control.directive,
+                port=self._network.host.port,
                 reachable_at=self._reachable_at,
                 peers=peers,
             )
             if peers or session.control.online:
                 with suppress(OSError):  # Checkpoints report a full disk.
-                    await asyncio.to_thread(membership.save, self._file, durable=False)
+                    await asyncio.to_thread(membership.save, self._volunteer.membership_file, durable=False)
             if await nap(back, _REMEMBER_S) or not members:
                 await session.directory.enter(
                     [self._network.run] if session.control.online else list(self._network.addresses)
@@ -139,14 +151,7 @@ class Joining:
         session.control.on_reconnect.append(reservations.renew_soon)
         await reservations.run()
 
-    def _recall(self) -> Membership | None:
-        try:
-            remembered = load(Membership, self._file)
-        except SwarmError as error:
-            log.warning("Ignoring what this node remembered of the run. %s", error)
-            return None
-        if remembered is None:
-            return None
+    def _restore(self, remembered: Membership) -> None:
         self._reachable_at = remembered.reachable_at
         for peer, addresses in remembered.peers.items():
             self._network.remember(peer, addresses)
@@ -158,7 +163,6 @@ class Joining:
             ).tallies():
                 with suppress(BadFrame):
                     self._count.add(tally)
-        return remembered
 
     async def _get_papers(self, remembered: Membership | None) -> Signed:
         """Returns the manifest, once the network has a ticket."""

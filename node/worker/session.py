@@ -42,7 +42,7 @@ class Session:
 
     def members(self, stage: int | None = None) -> list[Member]:
         """The other nodes, less those whose claims have outlived them."""
-        absent = set(self.control.directive.absent)
+        absent = set(self.control.directive.absent if self.control.online else ())
         return [member for member in self.directory.members(stage) if member.peer not in absent]
 
     def checkpoints(self, stage: int) -> CheckpointStore:
