@@ -83,6 +83,11 @@ class Pipeline:
         return not (self._queued or self._unsent or self._flights or self._returned)
 
     @property
+    def stuck(self) -> bool:
+        """Whatever it still holds has nowhere to go."""
+        return not (self._last or self.router.has_routes or self._flights or self._returned)
+
+    @property
     def window_is_full(self) -> bool:
         return bool(self._queued and self._flights) and not self._trainer.has_room
 

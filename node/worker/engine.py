@@ -37,6 +37,7 @@ class Vitals:
     window_full_s: float = 0.0
     tokens_per_s: float = 0.0
     drained: bool = True
+    stuck: bool = False
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,7 @@ class Engine:
             window_full_s=self._window_full_s,
             tokens_per_s=self._tokens / pipeline.service_s if trainer.microbatches >= 4 else 0.0,
             drained=pipeline.drained and replica.averager.drained and not trainer.step_is_due,
+            stuck=pipeline.stuck,
         )
         frames, outcomes = replica.take_frames(), pipeline.outcomes
         if frames or outcomes:

@@ -91,7 +91,7 @@ class Tenure:
         rate = self._engine.vitals.tokens_per_s
         step_s = session.manifest.pipeline.tokens_per_step / rate if rate else 0.0
         await self._engine.call(lambda _: None)
-        await until(lambda: self._is_drained, _DRAIN_S + 2 * step_s)
+        await until(lambda: self._is_drained or self._engine.vitals.stuck, _DRAIN_S + 2 * step_s)
         if self._feeder is not None:
             self._feeder.leases.publish(give_back=ending != "stopped")
         if ending == "moved":
