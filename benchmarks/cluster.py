@@ -36,6 +36,7 @@ class Machine:
 
     ip: str = "127.0.0.1"
     prefix: tuple[str, ...] = ()
+    command: tuple[str, ...] = SWARM
 
 
 LOOPBACK = Machine()
@@ -157,7 +158,7 @@ class Cluster:
 
     def _start(self, name: str, folder: Path, arguments: list[str], machine: Machine) -> Daemon:
         network = ["--listen", f"/ip4/{machine.ip}/tcp/0", "--http", "127.0.0.1:0"]
-        argv = [*machine.prefix, *SWARM, *arguments[:2], *network, *arguments[2:]]
+        argv = [*machine.prefix, *machine.command, *arguments[:2], *network, *arguments[2:]]
         self.daemons.append(Daemon(argv, folder, self.root / f"{name}.log", machine))
         return self.daemons[-1]
 

@@ -20,7 +20,7 @@ table ip home {
 def why_unavailable() -> str | None:
     if os.geteuid() != 0:
         return "network namespaces need root"
-    missing = [program for program in ("ip", "nft") if shutil.which(program) is None]
+    missing = [program for program in ("ip", "tc", "nft") if shutil.which(program) is None]
     return f"network namespaces need {', '.join(missing)} (iproute2 and nftables)" if missing else None
 
 
@@ -46,6 +46,11 @@ class Internet:
         _ip(self._switch, f"link add port{number} up master switch type veth peer name wan netns {namespace}")
         _ip(namespace, f"address add 198.51.100.{number}/24 dev wan", "link set wan up")
         return Machine(f"198.51.100.{number}", ("ip", "netns", "exec", namespace))
+
+    def shape(self, machine: Machine, bits_per_s: int) -> None:
+        """Cap a host's upload, with the deep queue of a cheap home router."""
+        rule = f"qdisc replace dev wan root tbf rate {bits_per_s} burst 4kb latency 2s"
+        subprocess.run([*machine.prefix, "tc", *rule.split()], check=True)
 
     def home(self) -> Machine:
         """A machine behind a router of its own, which lets in nothing but replies."""

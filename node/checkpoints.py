@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
@@ -116,12 +115,14 @@ class CheckpointStore:
                     f"{CHECKPOINT_FORMAT}. Install the version that wrote it."
                 )
             contents = _Contents.model_validate_json(metadata["contents"])
+            if any(file.get_slice(name).get_dtype() != "F32" for name in self._sizes):
+                raise ValueError("a tensor is not fp32")
             snapshot = Snapshot(contents.progress, {name: file.get_tensor(name) for name in self._sizes})
         if _digest(metadata["contents"], snapshot) != metadata["sha256"]:
             raise ValueError("its hash does not match")
         if (contents.run, contents.progress.stage, contents.layout) != (self._run, self._stage, self._layout):
             raise SwarmError(f"{path} belongs to another run or stage. Move it out of {self.folder}.")
-        if any(t.dtype != np.float32 or t.shape != (self._sizes[name],) for name, t in snapshot.tensors.items()):
+        if any(t.shape != (self._sizes[name],) for name, t in snapshot.tensors.items()):
             raise ValueError("a tensor has the wrong shape")
         return Checkpoint(snapshot, tuple(Signed.unpack(tally) for tally in contents.tallies))
 

@@ -1,11 +1,12 @@
 """What both daemons need in order to run: logs, an event loop, signals, and tasks that end together."""
 
 import asyncio
+import gc
 import logging
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeVar
 
 import uvloop
@@ -28,6 +29,17 @@ def start_logging(*, verbose: bool = False) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     for package in ("node", "swarm"):
         logging.getLogger(package).setLevel(logging.DEBUG if verbose else logging.INFO)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Importing torch makes very many objects that never die. Scanning them would slow the start, and stall us later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def run_daemon(main: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> None:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import subprocess
+import sys
 import time
 
 import pytest
@@ -85,6 +86,11 @@ def require(missing):
         pytest.fail(missing)
     if missing:
         pytest.skip(missing)
+
+
+def patched(setup):
+    """The command line, in a process where something about the machine or the installed version differs."""
+    return sys.executable, "-P", "-c", f"{setup}\nfrom node.cli import main; main()"
 
 
 def swarm(*arguments, command=SWARM, env=None, **options):

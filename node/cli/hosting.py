@@ -48,7 +48,7 @@ def coordinator(
     """Run the coordinator, until the run is finished."""
     from node.files import hold
     from node.http import HttpAddress
-    from node.lifecycle import run_daemon, start_logging
+    from node.lifecycle import importing, run_daemon, start_logging
     from node.run_folder import RunFolder
     from swarm.addresses import Address, check_can_listen
 
@@ -61,7 +61,8 @@ def coordinator(
     with hold(run, f"A coordinator is already running in {run}. Stop it first."):
         if address is not None:
             check_can_listen(address)
-        from node.coordinator.daemon import Coordinator, CoordinatorSettings
+        with importing():
+            from node.coordinator.daemon import Coordinator, CoordinatorSettings
 
         daemon = Coordinator(folder, CoordinatorSettings(address, announced, metrics, wait_for, upnp, circuit_bytes))
         start_logging(verbose=verbose)

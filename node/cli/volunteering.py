@@ -40,7 +40,7 @@ def join(
     """Lend this machine to a run, until it is finished or you press Ctrl+C."""
     from node.files import hold
     from node.http import HttpAddress
-    from node.lifecycle import run_daemon, start_logging
+    from node.lifecycle import importing, run_daemon, start_logging
     from node.worker.settings import Limits, WorkerSettings
     from swarm.addresses import Address, check_can_listen
 
@@ -66,7 +66,8 @@ def join(
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     with hold(folder, f"Another node is running in {folder}. Give this one its own folder with --dir."):
         check_can_listen(settings.listen)
-        from node.worker.daemon import Worker
+        with importing():
+            from node.worker.daemon import Worker
 
         worker = Worker(settings, parsed)
         start_logging(verbose=verbose)

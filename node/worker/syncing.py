@@ -35,8 +35,9 @@ async def find_weights(session: Session, stage: int) -> Snapshot | None:
         if own is None and session.run_tokens == 0 and session.control.directive.phase == "waiting":
             log.info("The run has not begun, so stage %d starts from the run's seed", stage)
             return None
-        await session.directory.refresh([stage])
-        donors = [member.peer for member in session.members(stage) if member.claim.state in ("training", "leaving")]
+        if not (donors := _donors(session, stage)):
+            await session.directory.refresh([stage])
+            donors = _donors(session, stage)
         if donors:
             session.standing.say(f"Downloading stage {stage} from its replicas.")
             done_before = download.share_done
@@ -53,6 +54,7 @@ async def find_weights(session: Session, stage: int) -> Snapshot | None:
                 return None
             session.standing.say(f"Waiting for a peer that has the weights of stage {stage}.")
         await asyncio.sleep(1.0)
+        await session.directory.refresh([stage])
 
 
 async def merged_weights(session: Session, stage: int, peers: tuple[str, ...], own: Snapshot | None) -> Mean:
@@ -70,6 +72,10 @@ async def merged_weights(session: Session, stage: int, peers: tuple[str, ...], o
     if mean is None:
         raise Refused("there is nothing to merge")
     return mean
+
+
+def _donors(session: Session, stage: int) -> list[str]:
+    return [member.peer for member in session.members(stage) if member.claim.state in ("training", "leaving")]
 
 
 async def _owners_snapshot(session: Session, stage: int, own: Snapshot | None) -> Snapshot | None:

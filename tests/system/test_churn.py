@@ -3,7 +3,9 @@
 import re
 import signal
 
+from benchmarks.cluster import Machine
 from node.checkpoints import CheckpointStore
+from tests.support import patched
 
 
 def assert_all_accounted_for(status):
@@ -135,3 +137,19 @@ def test_the_run_resumes_after_every_process_is_killed_and_a_checkpoint_is_torn(
     assert status.val_loss < before.loss
     assert status.tokens_open == 0
     assert_all_accounted_for(status)
+
+
+def test_a_node_moves_to_the_bottleneck(start_run):
+    cluster = start_run()
+    cluster.coordinator("--wait-for", "3")
+    impatient = Machine(command=patched("import node.worker.placing as placing; placing.COOL_DOWN_S = 0"))
+    # No speed is known before training begins, so they line up by number alone, with the slow one on its own.
+    for stage, speed in [(0, "4000"), (1, "500"), (0, "4000")]:
+        worker = cluster.worker("--max-speed", speed, machine=impatient)
+        cluster.wait(lambda w=worker, s=stage: w in cluster.of_stage(s), "a node to take its stage")
+
+    cluster.wait(lambda: len(cluster.of_stage(1)) == 2, "a fast node to join the slow one")
+    (mover,) = [daemon for daemon in cluster.daemons if "Moving to stage 1" in daemon.log]
+    cluster.wait_for_work(mover)
+    assert len(cluster.of_stage(0)) == 1
+    assert_all_accounted_for(cluster.status())

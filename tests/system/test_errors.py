@@ -3,7 +3,6 @@
 import json
 import shutil
 import socket
-import sys
 from importlib.util import find_spec
 
 import pytest
@@ -11,12 +10,7 @@ import pytest
 from node.invites import CoordinatorAddresses
 from node.stored import load
 from protocol.invite import Invite
-from tests.support import assert_one_clear_line, require, swarm
-
-
-def patched(setup):
-    """The command line, in a process where something about the machine or the installed version differs."""
-    return sys.executable, "-P", "-c", f"{setup}; from node.cli import main; main()"
+from tests.support import assert_one_clear_line, patched, require, swarm
 
 
 def join(invite, folder, *options, **how):

@@ -29,3 +29,16 @@ def test_training_and_rejoining_go_on_without_the_coordinator_and_it_catches_up(
     cluster.wait_for_tokens()
     assert cluster.status().tokens >= counted
     assert len(cluster.status().peers) == 2
+
+
+def test_workers_follow_a_coordinator_that_returns_with_a_new_budget(start_run):
+    cluster = start_run(stages=1)
+    coordinator = cluster.coordinator()
+    (worker,) = cluster.workers(1)
+    assert coordinator.stop() == 0
+    cluster.folder.amend({"tokens": cluster.status().tokens + 60_000})
+    coordinator.start()
+
+    assert (worker.process.wait(120), coordinator.process.wait(120)) == (0, 0)
+    assert "manifest has changed" in worker.log and worker.log.count("from the run's seed") == 1
+    assert cluster.status().tokens >= cluster.folder.manifest().tokens
