@@ -16,20 +16,27 @@ from torch import Tensor
 from protocol.codec import decode, encode, encoded_bytes
 from protocol.errors import BadFrame
 from protocol.framing import Frame
-from protocol.manifest import Manifest
+from protocol.manifest import AveragingConfig, Manifest
 from protocol.messages import Answer, Offer, Share
 from protocol.partition import Partition
 from protocol.trainer import Trainer
 
 ROUND_TIMEOUT_S = 600.0
 _RATE_STEPS = 32
+_EMA_RATE = 0.5
+_STEADY_ROUNDS = 1000
 
 
-def correction_rate(correction: str, rounds: int, run_share: float) -> float:
-    """λ. Under `ema` it is 0.5 for 1,000 rounds, and then follows a cosine over the run, down to 0.01."""
-    if correction != "ema":
-        return 1.0 if correction == "delta" else 0.0
-    return 0.5 if rounds < 1000 else 0.01 + 0.49 * (1 + math.cos(math.pi * min(run_share, 1))) / 2
+def correction_rate(config: AveragingConfig, rounds: int, run_share: float) -> float:
+    """λ. Under `ema` it is 0.5 for 1,000 rounds, and then follows a cosine over the run to `final_ema_rate`."""
+    if config.correction != "ema":
+        return 1.0 if config.correction == "delta" else 0.0
+    if rounds <= _STEADY_ROUNDS:
+        return _EMA_RATE
+    # The cosine starts at the share of the run where, at the pace so far, the steady rounds ended.
+    start = run_share * _STEADY_ROUNDS / rounds
+    progress = 1.0 if run_share >= 1 else (run_share - start) / (1 - start)
+    return config.final_ema_rate + (_EMA_RATE - config.final_ema_rate) * (1 + math.cos(math.pi * progress)) / 2
 
 
 def corrected(average: Tensor, snapshot: Tensor, current: Tensor, drift: Tensor, rate: float) -> tuple[Tensor, Tensor]:
@@ -89,7 +96,7 @@ class Averager:
         self.tick(now)
         if not self._partners:
             # With nobody to catch up with, this copy is the stage.
-            self._behind.discard(next(iter(self._behind), -1))
+            self._behind.discard(min(self._behind, default=-1))
         while self.enabled and self._partners and self._credit >= 1:
             part = next((part for part in self._oldest_first if part not in self._open), None)
             if part is None:
@@ -161,7 +168,7 @@ class Averager:
         theirs, ours = (decode(self._config.codec, data, 1, len(snapshot))[0] for data in (payload, opened.sent))
         total = opened.weight + their_weight
         average = snapshot.add((theirs - ours).to(snapshot.device), alpha=their_weight / total if total else 0.5)
-        rate = correction_rate(self._config.correction, self.rounds, self._trainer.run_tokens / self._manifest.tokens)
+        rate = correction_rate(self._config, self.rounds, self._trainer.run_tokens / self._manifest.tokens)
         current, drift = self._partition.gather(weights, part), self._partition.gather(self._drift, part)
         values, drift = corrected(average, snapshot, current, drift, rate)
         self._partition.scatter(weights, part, values)

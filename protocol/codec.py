@@ -8,7 +8,7 @@ from protocol.errors import BadFrame
 from protocol.manifest import CodecName
 
 _FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16}
-_LEVELS = {"int8": 127, "int4": 7}
+LEVELS = {"int8": 127, "int4": 7}
 _LIMIT = 1e37
 """Larger values are sent as this one, so that rounding can never turn a finite value into an infinite one."""
 
@@ -28,7 +28,7 @@ def encode(codec: CodecName, values: Tensor, dither: torch.Generator | None = No
     values = values.clamp(-_LIMIT, _LIMIT)
     if codec == "bf16":
         return _to_bytes(values.bfloat16())
-    top = _LEVELS[codec]
+    top = LEVELS[codec]
     # Lifted by bf16's largest rounding error, so that the row's peak is never clipped.
     scales = (peaks.clamp(1e-35, _LIMIT) * ((1 + 2**-8) / top)).bfloat16()
     scaled = values / scales

@@ -25,9 +25,12 @@ class Param:
 
 
 def layers_of(manifest: Manifest, stage: int) -> range:
-    """The blocks of `stage`, cut so that the dearest stage is as cheap as can be. The head counts as work."""
+    """The blocks of `stage`, cut so that the dearest stage is as cheap as can be. The head counts as work.
+
+    Every stage has a block. Without one, the head would see the context through the boundary's few coordinates alone.
+    """
     model = manifest.model
-    counts = [1] * (manifest.stages - 1) + [0]
+    counts = [1] * manifest.stages
     costs = [count * _block_cost(model) for count in counts]
     costs[-1] += model.vocab * model.width
     for _ in range(model.layers - sum(counts)):
@@ -77,11 +80,15 @@ def state_sizes(manifest: Manifest, stage: int) -> dict[str, int]:
     return {"weights": size, "momentum": size, "variance": sum(moment_of(manifest, param).size for param in params)}
 
 
+def param_memory_bytes(param: Param) -> int:
+    """Five fp32 copies (weights, gradient, momentum, last update, drift), up to three in bf16, and Adam's variance."""
+    return param.size * (26 if param.role == "matrix" else 30)
+
+
 def memory_bytes(manifest: Manifest, stage: int) -> int:
     """An estimate of the tensors that a node of `stage` holds at its peak, when it computes in bf16."""
     model = manifest.model
-    # Five fp32 copies (weights, gradient, momentum, last update, drift) and up to three in bf16.
-    weights = sum(param.size * (26 if param.role == "matrix" else 30) for param in stage_params(manifest, stage))
+    weights = sum(map(param_memory_bytes, stage_params(manifest, stage)))
     per_token = len(layers_of(manifest, stage)) * (22 * model.width + 8 * model.hidden_width)
     if stage == manifest.stages - 1:
         return weights + manifest.microbatch_tokens * (per_token + 14 * model.vocab)

@@ -48,8 +48,8 @@ class ModelConfig(Record):
 
 class BoundaryConfig(Record):
     kind: Literal["learned", "subspace", "dense"] = "learned"
-    rank: Size = 8
-    codec: CodecName = "int8"
+    rank: Size = 18
+    codec: CodecName = "int4"
     stochastic_gradients: bool = True
     anchor_rank: Count = 0
     """Rank that the token anchors of later stages are factored through. 0 factors only a large vocabulary."""
@@ -67,18 +67,22 @@ class PipelineConfig(Record):
 
 class OptimizerConfig(Record):
     kind: Literal["muon", "nadam", "adamw"] = "muon"
-    lr: Positive = 6e-3
-    momentum: Beta = 0.95
+    lr: Positive = 1e-2
+    momentum: Beta = 0.92
     beta1: Beta = 0.9
     beta2: Beta = 0.99
     weight_decay: Amount = 0.01
+    projection_lr_share: Fraction = 0.03
+    """Of `lr`, for the encoders and decoders of a learned boundary."""
     clip: Positive = 1.0
     warmup_tokens: Count = 51_200
-    final_lr_share: Fraction = 0.1
+    final_lr_share: Fraction = 0.0
 
 
 class AveragingConfig(Record):
     correction: Literal["ema", "delta", "none"] = "ema"
+    final_ema_rate: Fraction = 0.5
+    """The paper's is 0.01, which only suits very long runs: the estimate then lags a falling learning rate."""
     parts: Annotated[int, Field(ge=1, le=1024)] = 21
     """21 and not 20, so that no part exceeds 5% when sizes do not divide, and strides do not line up with rows."""
     rounds_per_step: Annotated[float, Field(gt=0, le=1024)] = 1.0

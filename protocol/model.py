@@ -11,6 +11,8 @@ from protocol.layout import Param, layers_of, stage_params
 from protocol.manifest import Manifest
 from protocol.weights import Weights
 
+_SHORT_CONTEXT = 128
+
 
 class Stage(Protocol):
     """All that training knows of a model."""
@@ -19,6 +21,18 @@ class Stage(Protocol):
 
     def __call__(self, weights: Weights, z: Tensor | None, tokens: Tensor) -> Tensor:
         """From z (rows, context, rank) and tokens (rows, context + 1): the next z, or the last stage's mean loss."""
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention of q (rows, heads, context, head_width) over k and v, which may have fewer heads."""
+    rows, heads, length, width = q.shape
+    group = heads // k.shape[1]
+    if not (q.is_cpu and q.dtype is torch.bfloat16 and length <= _SHORT_CONTEXT):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=group > 1)
+    # Here the fused kernel's backward pass takes a third of a whole block's time, and plain products next to none.
+    mask = q.new_full((length, length), -torch.inf).triu_(1).repeat(group, 1)
+    scores = torch.baddbmm(mask, q.reshape(-1, group * length, width), k.flatten(0, 1).mT, alpha=width**-0.5)
+    return (scores.softmax(-1) @ v.flatten(0, 1)).view(rows, heads, length, width)
 
 
 class DecoderStage:
@@ -55,8 +69,7 @@ class DecoderStage:
         qkv = F.linear(self._norm(x, weights[f"{layer}.attention_norm"]), weights[f"{layer}.qkv"])
         qk, v = qkv.unflatten(-1, (-1, self._model.head_width)).transpose(1, 2).split([heads + kv_heads, kv_heads], 1)
         q, k = self._rotary(qk).split([heads, kv_heads], 1)
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=heads != kv_heads)
-        return F.linear(mixed.transpose(1, 2).flatten(2), weights[f"{layer}.out"])
+        return F.linear(attend(q, k, v).transpose(1, 2).flatten(2), weights[f"{layer}.out"])
 
     def _rotary(self, x: Tensor) -> Tensor:
         """Turns the pairs (i, i + head_width / 2) of x (rows, heads, context, head_width) by their position."""

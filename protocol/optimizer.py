@@ -1,6 +1,6 @@
 """Muon for the blocks' matrices and NAdam for the rest, in a form that commutes with rotating a boundary.
 
-`nadam` and `adamw` use that one rule for every parameter.
+`nadam` and `adamw` are torch's rules of those names, with decoupled weight decay, for every parameter.
 """
 
 import math
@@ -17,19 +17,36 @@ from protocol.weights import views
 _EPSILON = 1e-8
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
+_MOMENTUM_DECAY = 0.004
+"""As in torch's NAdam, which arXiv 2505.01099 uses: Nesterov's weight rises from β₁ / 2 over some 20,000 steps."""
 _ADAM_RMS = 0.2
 """The usual size of an Adam update. Muon's is scaled to it, so that one learning rate serves both."""
 
 
 def learning_rate(manifest: Manifest, run_tokens: int) -> float:
-    """A linear warm-up, then a cosine down to `final_lr_share` at the token budget."""
+    """A linear warm-up, then a straight line down to `final_lr_share` at the token budget."""
     config = manifest.optimizer
     warmup = min(config.warmup_tokens, manifest.tokens // 10)
     tokens = run_tokens + manifest.pipeline.tokens_per_step
     if tokens < warmup:
         return config.lr * tokens / warmup
-    cosine = (1 + math.cos(math.pi * min(1, (tokens - warmup) / (manifest.tokens - warmup)))) / 2
-    return config.lr * (config.final_lr_share + (1 - config.final_lr_share) * cosine)
+    left = max(0, manifest.tokens - run_tokens) / (manifest.tokens - warmup)
+    return config.lr * (config.final_lr_share + (1 - config.final_lr_share) * min(left, 1))
+
+
+def adam_mix(kind: str, beta1: float, step: int) -> tuple[float, float]:
+    """The weights of the momentum and of the newest gradient in an update, with their bias corrected."""
+    if kind == "adamw":
+        return 1 / (1 - beta1**step), 0.0
+    if kind == "muon":
+        return beta1 / (1 - beta1 ** (step + 1)), (1 - beta1) / (1 - beta1**step)
+
+    def mu(t: int) -> float:
+        return beta1 * (1 - 0.5 * math.pow(0.96, _MOMENTUM_DECAY * t))
+
+    # Each early factor is near a half, so the later ones cannot matter, and the product need not be kept as state.
+    product = math.prod(mu(t) for t in range(1, min(step, 64) + 1))
+    return mu(step + 1) / (1 - product * mu(step + 1)), (1 - mu(step)) / (1 - product)
 
 
 def orthogonalize(matrix: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -73,12 +90,17 @@ class Optimizer:
         """Changes the flat `weights` in place, and leaves the change in `update`."""
         self.steps += 1
         gradients, updates, values = (views(flat, self._params) for flat in (gradient, update, weights))
+        mix = adam_mix(self._config.kind, self._beta1, self.steps)
         for param in self._params:
             name = param.name
-            rule = self._adam if self._variances[name].numel() else self._muon
-            updates[name].copy_(rule(name, gradients[name]))
+            if self._variances[name].numel():
+                self._adam(name, gradients[name], mix, updates[name])
+            else:
+                self._muon(name, gradients[name], updates[name])
             if param.role != "gain":
                 updates[name].add_(values[name], alpha=self._config.weight_decay)
+            if param.role == "projection":
+                updates[name].mul_(self._config.projection_lr_share)
         weights.add_(update.mul_(-self._rate(run_tokens)))
 
     def _rate(self, run_tokens: int) -> float:
@@ -88,20 +110,17 @@ class Optimizer:
         # Without stashing, lr / τ^(1 − min(t/T, 1)) (arXiv 2505.01099). T is an eighth of the run.
         return rate / math.pow(max(self._staleness, 1), 1 - min(8 * run_tokens / self._manifest.tokens, 1))
 
-    def _muon(self, name: str, gradient: Tensor) -> Tensor:
+    def _muon(self, name: str, gradient: Tensor, out: Tensor) -> None:
         beta = self._config.momentum
         momentum = self._momenta[name].lerp_(gradient, 1 - beta)
-        direction = orthogonalize(gradient.lerp(momentum, beta), self._dtype)
-        return direction.mul_(_ADAM_RMS * math.sqrt(max(gradient.shape)))
+        direction = orthogonalize(torch.lerp(gradient, momentum, beta, out=out), self._dtype)
+        torch.mul(direction, _ADAM_RMS * math.sqrt(max(gradient.shape)), out=out)
 
-    def _adam(self, name: str, gradient: Tensor) -> Tensor:
-        beta1, beta2, t = self._beta1, self._config.beta2, self.steps
-        momentum, variance = self._momenta[name].lerp_(gradient, 1 - beta1), self._variances[name]
-        squares = gradient.square()
+    def _adam(self, name: str, gradient: Tensor, mix: tuple[float, float], out: Tensor) -> None:
+        beta2 = self._config.beta2
+        momentum, variance = self._momenta[name].lerp_(gradient, 1 - self._beta1), self._variances[name]
+        squares = torch.square(gradient, out=out)
         variance.lerp_(squares if squares.shape == variance.shape else squares.mean(-1, keepdim=True), 1 - beta2)
-        if self._config.kind == "adamw":
-            direction = momentum / (1 - beta1**t)
-        else:
-            direction = momentum * (beta1 / (1 - beta1 ** (t + 1)))
-            direction.add_(gradient, alpha=(1 - beta1) / (1 - beta1**t))
-        return direction.div_((variance / (1 - beta2**t)).sqrt_().add_(_EPSILON))
+        correction = math.sqrt(1 - beta2**self.steps)
+        torch.mul(momentum, mix[0] * correction, out=out).add_(gradient, alpha=mix[1] * correction)
+        out.div_(variance.sqrt().add_(_EPSILON * correction))

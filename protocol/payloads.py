@@ -4,14 +4,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from protocol.codec import decode, encode, encoded_bytes
+from protocol.codec import LEVELS, decode, encode, encoded_bytes
 from protocol.errors import BadFrame
 from protocol.manifest import Manifest
 from protocol.shards import Tokens, token_dtype
 
 
 class Payloads:
-    """The manifest fixes every shape, so none is sent, and a payload of any other size is refused."""
+    """The manifest fixes every shape, so none is sent, and a payload of any other size is refused.
+
+    Going forward, an integer codec sends the coordinates' mean over the microbatch in bf16, and quantises the rest.
+    That mean holds most of their energy, and would otherwise take up most of the codec's range.
+    """
 
     def __init__(self, manifest: Manifest, device: torch.device, seed: int) -> None:
         self._codec = manifest.boundary.codec
@@ -21,21 +25,34 @@ class Payloads:
         self._vocab, self._width = manifest.model.vocab, manifest.wire_width
         self._dtype = token_dtype(self._vocab)
         self._token_bytes = self._rows * (self._context + 1) * self._dtype.itemsize
-        self.forward_bytes = self._token_bytes + encoded_bytes(self._codec, manifest.microbatch_tokens, self._width)
+        self._mean_bytes = encoded_bytes("bf16", 1, self._width) if self._codec in LEVELS else 0
+        self.gradient_bytes = encoded_bytes(self._codec, manifest.microbatch_tokens, self._width)
+        self.forward_bytes = self._token_bytes + self._mean_bytes + self.gradient_bytes
 
     def pack_forward(self, tokens: Tokens, z: Tensor) -> bytes:
-        return tokens.astype(self._dtype).tobytes() + encode(self._codec, z.flatten(0, 1))
+        ids, values = tokens.astype(self._dtype).tobytes(), z.flatten(0, 1)
+        if not self._mean_bytes:
+            return ids + encode(self._codec, values)
+        mean = values.mean(0, keepdim=True).bfloat16()
+        return ids + encode("bf16", mean) + encode(self._codec, values - mean)
 
     def unpack_forward(self, payload: bytes) -> tuple[Tokens, Tensor]:
-        z = self.unpack_gradient(payload[self._token_bytes :])
+        start = self._token_bytes + self._mean_bytes
+        z = self._decode(payload[start:])
+        if self._mean_bytes:
+            z += decode("bf16", payload[self._token_bytes : start], 1, self._width)
+            if not z.abs().amax().isfinite():
+                raise BadFrame("non_finite")
         tokens = np.frombuffer(payload[: self._token_bytes], self._dtype).reshape(self._rows, self._context + 1)
         if int(tokens.max()) >= self._vocab:
             raise BadFrame("misshapen", "a token id is outside the vocabulary")
-        return tokens, z
+        return tokens, z.to(self._device)
 
     def pack_gradient(self, gradient: Tensor) -> bytes:
         return encode(self._codec, gradient.flatten(0, 1), self._dither)
 
     def unpack_gradient(self, payload: bytes) -> Tensor:
-        values = decode(self._codec, payload, self._rows * self._context, self._width)
-        return values.view(self._rows, self._context, self._width).to(self._device)
+        return self._decode(payload).to(self._device)
+
+    def _decode(self, data: bytes) -> Tensor:
+        return decode(self._codec, data, self._rows * self._context, self._width).view(self._rows, self._context, -1)
