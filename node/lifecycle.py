@@ -33,7 +33,7 @@ def start_logging(*, verbose: bool = False) -> None:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Importing torch makes very many objects that never die. Scanning them would slow the start, and stall us later."""
+    """Importing torch makes very many objects that never die. Scanning them would slow the start and stall us later."""
     gc.disable()
     try:
         yield

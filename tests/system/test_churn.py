@@ -143,13 +143,13 @@ def test_a_node_moves_to_the_bottleneck(start_run):
     cluster = start_run()
     cluster.coordinator("--wait-for", "3")
     impatient = Machine(command=patched("import node.worker.placing as placing; placing.COOL_DOWN_S = 0"))
-    # No speed is known before training begins, so they line up by number alone, with the slow one on its own.
-    for stage, speed in [(0, "4000"), (1, "500"), (0, "4000")]:
+    # No speed is known before training begins, so the third goes to the dearer stage and the slow one is alone.
+    for stage, speed in [(0, "500"), (1, "4000"), (1, "4000")]:
         worker = cluster.worker("--max-speed", speed, machine=impatient)
         cluster.wait(lambda w=worker, s=stage: w in cluster.of_stage(s), "a node to take its stage")
 
-    cluster.wait(lambda: len(cluster.of_stage(1)) == 2, "a fast node to join the slow one")
-    (mover,) = [daemon for daemon in cluster.daemons if "Moving to stage 1" in daemon.log]
+    cluster.wait(lambda: len(cluster.of_stage(0)) == 2, "a fast node to join the slow one")
+    (mover,) = [daemon for daemon in cluster.daemons if "Moving to stage 0" in daemon.log]
     cluster.wait_for_work(mover)
-    assert len(cluster.of_stage(0)) == 1
+    assert len(cluster.of_stage(1)) == 1
     assert_all_accounted_for(cluster.status())
