@@ -83,6 +83,8 @@ def measure(root: Path, data: Sequence[Path], minutes: float, speed: float, inte
         "tokens_unaccounted": disturbed.tokens_leased - ended,
         "faults": disturber.faults,
         "tokens": disturbed.tokens,
+        "tokens_by_first_stages_own_count": sum(peer.tokens for peer in disturbed.peers if peer.stage == 0),
+        "moves": sum(daemon.log.count("Moving to stage") for daemon in rough.cluster.daemons),
         "tokens_undisturbed": undisturbed.tokens,
         "tokens_dropped": disturbed.tokens_dropped,
         "tokens_per_s": rough.tokens_per_s,
@@ -94,6 +96,7 @@ def measure(root: Path, data: Sequence[Path], minutes: float, speed: float, inte
         "stale_share": sum(peer.totals.stale_microbatches for peer in disturbed.peers) / worked,
         "join_s_median": median(disturber.join_s),
         "join_s_max": max(disturber.join_s),
+        "newcomers_late": disturber.stragglers,
         "route_around_s_max": max(disturber.route_around_s),
         "machine_load": load,
     }

@@ -22,6 +22,8 @@ class Disturber:
 
     def __init__(self, cluster: Cluster, options: Sequence[str], interval_s: float, seed: int) -> None:
         self.faults = 0
+        self.stragglers = 0
+        """Newcomers that had not trained by the time of the next fault."""
         self.join_s: list[float] = []
         """From starting each newcomer's process to the coordinator hearing of its first token."""
         self.route_around_s: list[float] = []
@@ -46,6 +48,8 @@ class Disturber:
             self._strike(spared)
 
     def _strike(self, spared: Sequence[Daemon]) -> None:
+        self.stragglers += len(self._joining)
+        self._joining.clear()
         if self._frozen is not None:
             if self._frozen.unaware:
                 self.route_around_s.append(time.monotonic() - self._frozen.at)

@@ -24,6 +24,7 @@ class IssuedInvite(Document):
 class CoordinatorAddresses(Document):
     addresses: tuple[str, ...]
     port: int
+    local: bool
     metrics: str
 
 

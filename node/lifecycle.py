@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
@@ -43,25 +44,24 @@ def importing() -> Iterator[None]:
 
 
 def run_daemon(main: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> None:
-    """The first SIGINT or SIGTERM sets the event that `main` is given. A second one cancels it."""
+    """Ctrl+C, SIGTERM or a closed terminal sets the event that `main` is given. A second Ctrl+C ends the process."""
 
     async def with_signals() -> None:
         stop = asyncio.Event()
-        task = asyncio.create_task(main(stop))
 
-        def on_signal() -> None:
-            if stop.is_set():
-                task.cancel()
-            else:
+        def on_signal(number: signal.Signals) -> None:
+            if stop.is_set() and number is signal.SIGINT:
+                os._exit(130)
+            if not stop.is_set():
                 log.info("Stopping. Press Ctrl+C again to stop without saving.")
                 stop.set()
 
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(_on_stray_error)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, on_signal)
-        with suppress(asyncio.CancelledError):
-            await task
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                loop.add_signal_handler(number, on_signal, number)
+        await main(stop)
 
     uvloop.run(with_signals())
 

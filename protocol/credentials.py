@@ -5,7 +5,7 @@ from typing import Literal
 
 from protocol.errors import BadFrame
 from protocol.identity import Signed, Statement
-from protocol.record import Addresses, Amount, Count, Name, PeerId
+from protocol.record import Addresses, Amount, Count, Measure, Name, PeerId
 
 CLAIM_TTL_S = 30.0
 MAX_SKEW_S = 3.0
@@ -44,7 +44,7 @@ class Claim(Statement):
     addresses: Addresses
     relay: bool
     """It offers to relay for nodes that cannot be reached."""
-    tokens_per_s: Amount
+    tokens_per_s: Measure
     """What the node could compute if it never waited. 0 until it has measured that."""
     moving_to: Count | None
     expires: Amount

@@ -42,6 +42,13 @@ class Ledger:
     def held_by(self, peer: str) -> list[int]:
         return [lease_id for lease_id, lease in self.open.items() if lease.peer == peer]
 
+    def undelivered(self, peer: str, next_id: int) -> Lease | None:
+        """A lease that `peer` has never heard of."""
+        for lease_id in self.held_by(peer):
+            if lease_id >= next_id and not (entry := self.open[lease_id]).started:
+                return Lease(id=lease_id, peer=peer, first=entry.first, samples=entry.samples)
+        return None
+
     def lease(self, peer: str, samples: int) -> Lease:
         if self.spare:
             first, available = self.spare.pop(0)

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from protocol.credentials import State
 from protocol.identity import Signed
-from protocol.record import Addresses, Amount, Count, PeerId, Record, Sha256, Text
+from protocol.record import Addresses, Amount, Count, Measure, PeerId, Record, Sha256, Text
 
 Phase = Literal["waiting", "training", "draining", "finished"]
 Incarnation = Annotated[bytes, Field(min_length=8, max_length=8)]
@@ -115,7 +115,7 @@ class Share(Record):
     kind: Literal["share"] = "share"
     round: Count
     part: Count
-    weight: Annotated[float, Field(ge=0, le=1e12)]
+    weight: Measure
 
 
 # Heartbeats
@@ -140,8 +140,8 @@ class WorkerStats(Record):
     stale_microbatches: Count = 0
     retries: Count = 0
     averaging_rounds: Count = 0
-    busy_s: Amount = 0.0
-    window_full_s: Amount = 0.0
+    busy_s: Measure = 0.0
+    window_full_s: Measure = 0.0
     sent_bytes: Counts = Field(default_factory=dict)
     bad_frames: Counts = Field(default_factory=dict)
 
@@ -154,8 +154,8 @@ class Report(Record):
     addresses: Addresses
     note: Text
     """What the worker is waiting for, if anything."""
-    loss: Amount | None
-    tokens_per_s: Amount
+    loss: Measure | None
+    tokens_per_s: Measure
     stats: WorkerStats
     tallies: Tallies
     drained: bool
@@ -220,6 +220,8 @@ class BackUp(Record):
 class AskLease(Record):
     kind: Literal["ask_lease"] = "ask_lease"
     samples: Count
+    next_id: Count
+    """Above the id of every lease that the asker knows of, so that one whose answer was lost is sent again."""
 
 
 class Leased(Record):
@@ -248,7 +250,7 @@ class Progress(Record):
     run_tokens: Count
     steps: Count
     rounds: Count
-    weight: Amount
+    weight: Measure
     """Its weight in an average."""
 
 
@@ -288,7 +290,7 @@ class Evaluate(Record):
 
 class Evaluated(Record):
     kind: Literal["evaluated"] = "evaluated"
-    loss: Amount
+    loss: Measure
     tokens: Count
 
 

@@ -9,6 +9,8 @@ from protocol.errors import BadFrame
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Amount = Annotated[float, Field(ge=0)]
+Measure = Annotated[float, Field(ge=0, le=1e12)]
+"""A figure that a peer reports. The bound keeps every sum of them finite."""
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 PeerId = Annotated[str, Field(pattern=r"^12D3KooW[1-9A-HJ-NP-Za-km-z]{44}$")]
 Name = Annotated[str, Field(min_length=1, max_length=64)]

@@ -51,12 +51,12 @@ class Address:
         return f"/{self.family}/{self.host}/tcp/{self.port}"
 
     @property
-    def is_lan(self) -> bool:
-        """Reachable from some other machines, but not from the internet."""
-        if not self.family.startswith("ip"):
-            return False
-        ip = ipaddress.ip_address(self.host)
-        return not (ip.is_global or ip.is_loopback)
+    def is_loopback(self) -> bool:
+        return self.family.startswith("ip") and ipaddress.ip_address(self.host).is_loopback
+
+    @property
+    def is_public(self) -> bool:
+        return not self.family.startswith("ip") or ipaddress.ip_address(self.host).is_global
 
 
 def check_can_listen(address: Address) -> None:

@@ -31,6 +31,7 @@ class _Channel:
     queue: asyncio.Queue[Frame] = field(default_factory=lambda: asyncio.Queue(MAX_QUEUED_FRAMES))
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
     inbound: bool = False
+    unsent_bytes: int = 0
 
 
 class Channels:
@@ -43,6 +44,10 @@ class Channels:
     def peers(self) -> list[str]:
         return list(self._channels)
 
+    @property
+    def unsent_bytes(self) -> int:
+        return sum(channel.unsent_bytes for channel in self._channels.values())
+
     def send(self, peer: str, frame: Frame, *, dial: bool = True) -> None:
         """A frame that cannot be delivered ends in `on_lost`. Without `dial`, it is dropped if there is no stream."""
         if peer not in self._channels:
@@ -52,6 +57,7 @@ class Channels:
             self._spawn(peer, self._dial)
         try:
             self._channels[peer].queue.put_nowait(frame)
+            self._channels[peer].unsent_bytes += len(frame.payload)
         except asyncio.QueueFull:
             self.drop(peer)
 
@@ -101,10 +107,11 @@ class Channels:
             await asyncio.wait([self._spawn(peer, lambda _: self._read(link))])
 
     async def _write(self, link: Link) -> None:
-        queue = self._channels[link.peer].queue
+        channel = self._channels[link.peer]
         while True:
-            frame = await queue.get()
+            frame = await channel.queue.get()
             await link.send(frame.message, frame.payload)
+            channel.unsent_bytes -= len(frame.payload)
 
     async def _read(self, link: Link) -> None:
         while True:

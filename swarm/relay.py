@@ -124,11 +124,16 @@ class Reservations:
         circuits = tuple(
             f"{address}/p2p/{relay}{CIRCUIT}"
             for relay in self._held
-            for address in [a for a in self._network.addresses.get(relay, ()) if not a.endswith(CIRCUIT)][:3]
+            for address in [a for a in self._network.addresses.get(relay, ()) if _can_lead_to_relay(a)][:3]
         )
         if circuits != self._circuits:
             self._circuits = circuits
             self._on_change(circuits)
+
+
+def _can_lead_to_relay(address: str) -> bool:
+    """It is direct, and leaves room for the relay's id within the 256 characters that a claim allows."""
+    return len(address) <= 180 and not address.endswith(CIRCUIT)
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

@@ -34,6 +34,7 @@ class Donor:
         self._stage, self._take = stage, take
         self._owner = None if sealed else run
         self._shared: Callable[[], Snapshot | None] = lambda: None
+        self._older: Callable[[], Snapshot | None] = lambda: None
         self._taken_at = 0.0
         self._lock = asyncio.Lock()
         self._downloaders = 0
@@ -60,7 +61,9 @@ class Donor:
     async def _snapshot(self) -> Snapshot:
         async with self._lock:
             snapshot = self._shared()
-            if snapshot is None or time.monotonic() - self._taken_at > _SHARED_FOR_S:
+            # At most two are alive, however many downloads there are: each is as large as the stage.
+            if snapshot is None or (time.monotonic() - self._taken_at > _SHARED_FOR_S and self._older() is None):
+                self._older = self._shared
                 snapshot = await self._take()
                 await asyncio.to_thread(getattr, snapshot, "hashes")
                 self._shared, self._taken_at = weakref.ref(snapshot), time.monotonic()
@@ -91,6 +94,8 @@ class Download:
         self._missing = set(range(len(self._chunks)))
         self._turns = deque(range(len(self._chunks)))
         self._progress: Progress | None = None
+        self.declined = False
+        """A donor answered that it has nothing for us, which is not the same as a transfer that broke."""
         self.chunks_from: dict[str, int] = {}
 
     @property
@@ -98,7 +103,14 @@ class Download:
         return 1 - len(self._missing) / len(self._chunks)
 
     async def fetch(self, donors: Sequence[str]) -> Snapshot | None:
-        """The whole snapshot, or None if these donors could not finish it. Call it again to go on with others."""
+        """The whole snapshot, or None once these donors bring it no further. Call it again to go on with others."""
+        while missing := len(self._missing):
+            await self._fetch_once(donors)
+            if len(self._missing) == missing:
+                return None
+        return None if self._progress is None else Snapshot(self._progress, self._tensors)
+
+    async def _fetch_once(self, donors: Sequence[str]) -> None:
         pending = {asyncio.create_task(self._fetch_from(donor)) for donor in donors[:MAX_DONORS]}
         try:
             while pending and self._missing:
@@ -108,7 +120,6 @@ class Download:
         finally:
             for task in pending:
                 task.cancel()
-        return None if self._missing or self._progress is None else Snapshot(self._progress, self._tensors)
 
     async def _fetch_from(self, donor: str) -> None:
         try:
@@ -119,9 +130,11 @@ class Download:
                     info, hashes = await link.expect(SnapshotInfo, 3 * 32 * len(self._chunks))
                 if info.progress.stage != self._stage:
                     raise link.unsolicited(info)
-                if info.progress.run_tokens > self._newer_than:
-                    await self._pull(link, info.progress, hashes)
+                if info.progress.run_tokens <= self._newer_than:
+                    raise Refused("its copy is no newer than ours", final=True)
+                await self._pull(link, info.progress, hashes)
         except LINK_ERRORS as error:
+            self.declined |= isinstance(error, Refused) and error.final
             log.info("Could not download stage %d from %s: %s", self._stage, donor, str(error) or "timed out")
 
     async def _pull(self, link: Link, progress: Progress, hashes: bytes) -> None:

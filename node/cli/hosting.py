@@ -134,6 +134,8 @@ def local(
         status = LocalSwarm(folder, workers, device, lambda text: say(console, text)).run(show)
     if as_json:
         print(json.dumps(status.model_dump(mode="json") | {"seconds": time.monotonic() - began}))
+    elif status.phase == "finished" and status.val_loss is None:
+        raise SwarmError("The run diverged: its held-out loss is not finite. Start again with a lower optimizer.lr.")
     elif status.phase == "finished":
         print(f"Held-out loss: {status.val_loss:.4f} nats per token, after {status.tokens:,} tokens.")
     if status.phase != "finished":

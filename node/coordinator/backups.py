@@ -32,6 +32,7 @@ class Backups:
         self._manifest = manifest
         self._stores = [CheckpointStore(folder.snapshots, run, manifest, stage) for stage in stages]
         self._donors = [Donor(run, stage, partial(self._load, stage), sealed=False) for stage in stages]
+        self._taking = asyncio.Lock()
         self._locks = [asyncio.Lock() for _ in stages]
         self._saved_at = [files[0].stat().st_mtime if (files := store.files()) else None for store in self._stores]
 
@@ -53,12 +54,14 @@ class Backups:
                 await asyncio.sleep(0.2)
 
     async def take(self, network: Network, stage: int, peers: Sequence[str]) -> bool:
-        snapshot = await Download(network, stage, state_sizes(self._manifest, stage)).fetch(peers)
-        if snapshot is None:
-            return False
-        async with self._locks[stage]:
-            if not await asyncio.to_thread(self._stores[stage].save, Checkpoint(snapshot)):
+        """One stage at a time, since each is held in memory until it is whole."""
+        async with self._taking:
+            snapshot = await Download(network, stage, state_sizes(self._manifest, stage)).fetch(peers)
+            if snapshot is None:
                 return False
+            async with self._locks[stage]:
+                if not await asyncio.to_thread(self._stores[stage].save, Checkpoint(snapshot)):
+                    return False
         self._saved_at[stage] = time.time()
         self._donors[stage].forget()
         return True
@@ -73,5 +76,5 @@ class Backups:
             checkpoint = await asyncio.to_thread(self._stores[stage].load)
         if checkpoint is None:
             self._saved_at[stage] = None
-            raise Refused(f"the coordinator has no snapshot of stage {stage}")
+            raise Refused(f"the coordinator has no snapshot of stage {stage}", final=True)
         return checkpoint.snapshot

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from node.coordinator.backups import Backups
@@ -11,6 +12,7 @@ from node.coordinator.roster import Roster
 from node.coordinator.state import RunState
 from node.lifecycle import alongside, first_of, until
 from protocol.framing import Lane
+from protocol.liveness import MAX_SILENCE_S
 from protocol.messages import Done, Evaluate, Evaluated, Merge, Message
 from swarm.link import LINK_ERRORS, Refused
 from swarm.network import Network
@@ -23,6 +25,7 @@ _DRAIN_S = 600.0
 _FAREWELL_S = 10.0
 _RECLAIM_S = 180.0
 _RETRY_S = 2.0
+_EVALUATIONS = 3
 
 
 class Conductor:
@@ -39,13 +42,9 @@ class Conductor:
                 await self._train()
             log.info("The token budget is reached. Draining, merging and evaluating.")
             state.phase = "draining"
-        while state.phase == "draining":
-            try:
-                await self._finish()
-                state.phase = "finished"
-            except LINK_ERRORS as error:
-                log.warning("Could not finish the run (%s). Trying again.", str(error) or "timed out")
-                await asyncio.sleep(_RETRY_S)
+        if state.phase == "draining":
+            await self._finish()
+            state.phase = "finished"
         log.info("The run is finished: %d tokens, held-out loss %.4f", state.tokens, state.val_loss or math.nan)
         await until(lambda: not self._roster.present(), _FAREWELL_S)
 
@@ -84,20 +83,43 @@ class Conductor:
         await until(lambda: all(r.drained for r in self._roster.present().values() if r.state == "training"), _DRAIN_S)
         for lease_id in list(self._state.ledger.open):
             self._state.ledger.close(lease_id)
-        for result in await asyncio.gather(*map(self._merge, self._stages), return_exceptions=True):
-            if result is not None:
-                raise result
-        await self._evaluate()
+        async with asyncio.TaskGroup() as group:
+            for stage in self._stages:
+                group.create_task(self._merge(stage))
+        self._state.val_loss = None
+        failures = 0
+
+        async def evaluate() -> None:
+            """A model whose loss is not finite must still come to an end."""
+            nonlocal failures
+            try:
+                await self._evaluate()
+            except Refused as error:
+                failures += error.final
+                if failures < _EVALUATIONS:
+                    raise
+
+        await _persist(evaluate, "evaluate")
 
     async def _merge(self, stage: int) -> None:
         """One replica takes the mean of all and the others copy it, so the coordinator need never see weights."""
-        leader, *others = self._replicas(stage)
-        if others:
-            await self._order(leader, Merge(peers=tuple(others), keep_own=True), Done)
-        for other in others:
-            await self._order(other, Merge(peers=(leader,), keep_own=False), Done)
-        if self._backups.enabled and not await self._backups.take(self._network, stage, [leader]):
-            raise Refused(f"the last snapshot of stage {stage} was not saved")
+
+        async def merge() -> None:
+            await until(lambda: self._roster.training(stage))
+            leader, *others = self._replicas(stage)
+            if others:
+                await self._order(leader, Merge(peers=tuple(others), keep_own=True), Done)
+            for other in others:
+                if other in self._roster.training(stage):
+                    await self._order(other, Merge(peers=(leader,), keep_own=False), Done)
+
+        async def save() -> None:
+            if not await self._backups.take(self._network, stage, self._replicas(stage)):
+                raise Refused("the download or the write failed")
+
+        await _persist(merge, f"merge stage {stage}")
+        if self._backups.enabled:
+            await _persist(save, f"save stage {stage}")
 
     async def _evaluate(self) -> None:
         self._state.val_loss = (await self._order(self._replicas(0)[0], Evaluate(), Evaluated)).loss
@@ -108,11 +130,22 @@ class Conductor:
         return replicas
 
     async def _order(self, peer: str, order: Message, reply: type[M]) -> M:
-        """An order may take minutes on a large model, so it lasts as long as the peer keeps reporting."""
+        """An order may take hours on a large model, so it lasts as long as the peer keeps reporting."""
 
         async def gone() -> M:
-            await until(lambda: self._roster.report_of(peer) is None, poll_s=0.2)
+            while self._roster.report_of(peer) is not None:
+                await until(lambda: self._roster.report_of(peer) is None, poll_s=0.2)
+                await until(lambda: self._roster.report_of(peer) is not None, MAX_SILENCE_S, poll_s=0.2)
             raise ConnectionError(f"{peer} fell silent")
 
         with await self._network.open(peer, Lane.ORDER) as link:
-            return await first_of(link.ask(order, reply, timeout_s=3600), gone())
+            return await first_of(link.ask(order, reply, timeout_s=None), gone())
+
+
+async def _persist(step: Callable[[], Awaitable[None]], what: str) -> None:
+    while True:
+        try:
+            return await step()
+        except LINK_ERRORS as error:
+            log.warning("Could not %s (%s). Trying again.", what, str(error) or "timed out")
+            await asyncio.sleep(_RETRY_S)

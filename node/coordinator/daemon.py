@@ -96,7 +96,9 @@ class Coordinator:
                 Desk(self._folder, self._identity, self._state, self._roster, self._backups, network)
                 directory = Directory(network, await start_dht(network, stores=True), self._state.manifest.stages)
                 await network.listen()
-                known = CoordinatorAddresses(addresses=host.addresses, port=host.port, metrics=metrics_url)
+                known = CoordinatorAddresses(
+                    addresses=host.addresses, port=host.port, local=config.listen.is_loopback, metrics=metrics_url
+                )
                 known.save(self._folder.addresses_file)
                 for address in host.addresses:
                     log.info("Listening at %s/p2p/%s", address, run)
@@ -115,6 +117,8 @@ class Coordinator:
     def _listen_address(self) -> Address:
         """Unless told a port, keep the one that invites and workers already know."""
         asked, known = self._settings.listen, load(CoordinatorAddresses, self._folder.addresses_file)
+        if asked is None and known is not None and known.local:
+            known = None  # No volunteer was ever sent the port of a swarm on loopback.
         if asked is None and known is not None:
             return Address("ip4", "0.0.0.0", known.port)
         usual_port = known.port if known else 0 if asked else DEFAULT_PORT

@@ -3,6 +3,9 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
 
 from node.coordinator.backups import Backups
 from node.coordinator.roster import COPIED_IDENTITY, Roster
@@ -10,7 +13,7 @@ from node.coordinator.state import RunState
 from node.lifecycle import until
 from node.run_folder import RunFolder
 from protocol import messages as m
-from protocol.errors import BadFrame, SwarmError
+from protocol.errors import BadFrame
 from protocol.framing import Lane
 from protocol.identity import Identity
 from protocol.ledger import MAX_LEASES_PER_PEER
@@ -48,16 +51,11 @@ class Desk:
                     m.Probed(run=self._network.run, role="coordinator", state=phase, stage=None, time=time.time())
                 )
             case m.Join() as join:
-                try:
-                    self._roster.admit(link.peer, join.secret)
-                except SwarmError as error:
-                    log.error("%s", error)
-                    raise Refused(
-                        "The coordinator cannot read its record of this invite. Ask for a new one.", final=True
-                    ) from None
+                if link.peer not in self._state.peers:
+                    with self._saved(link.peer):
+                        self._roster.admit(link.peer, join.secret)
                 await self._refuse_rival(link.peer, join.incarnation)
                 ticket, _ = self._roster.papers(link.peer)
-                self._commit()
                 await link.send(m.Admitted(ticket=ticket), self._manifest.pack())
             case other:
                 raise link.unsolicited(other)
@@ -96,13 +94,13 @@ class Desk:
                 self._reporting[peer] = link
                 return self._directive(peer)
             case m.AskStage():
-                self._roster.grant(peer, request)
+                with self._saved(peer):
+                    self._roster.grant(peer, request)
                 _, grant = self._roster.papers(peer)
                 assert grant is not None
-                self._commit()
                 return m.Granted(grant=grant)
             case m.AskLease():
-                return self._lease(peer, request.samples)
+                return self._lease(peer, request)
             case m.DialBack():
                 return m.Dialled(reached=await dial_back(link.address, request.port))
             case m.BackUp() if link.stage is not None:
@@ -143,23 +141,33 @@ class Desk:
             absent=self._roster.absent(),
         )
 
-    def _lease(self, peer: str, samples: int) -> m.Leased:
-        ledger, manifest = self._state.ledger, self._state.manifest
-        if self._state.peers[peer].stage != 0 or self._state.phase not in ("waiting", "training"):
+    def _lease(self, peer: str, request: m.AskLease) -> m.Leased:
+        state = self._state
+        if state.peers[peer].stage != 0 or state.phase not in ("waiting", "training"):
             raise Refused("leases are for first-stage nodes, while the run trains")
-        if len(ledger.held_by(peer)) >= MAX_LEASES_PER_PEER:
-            raise Refused("this node holds too many leases")
-        left = -(-(manifest.tokens - self._state.tokens) // manifest.microbatch_tokens)
-        lease = ledger.lease(peer, max(1, min(samples, left)))
-        self._commit()
+        if (lease := state.ledger.undelivered(peer, request.next_id)) is None:
+            if len(state.ledger.held_by(peer)) >= MAX_LEASES_PER_PEER:
+                raise Refused("this node holds too many leases")
+            left = -(-(state.manifest.tokens - state.tokens) // state.manifest.microbatch_tokens)
+            with self._saved(peer):
+                lease = state.ledger.lease(peer, max(1, min(request.samples, left)))
         return m.Leased(lease=self._identity.sign(lease))
 
-    def _commit(self) -> None:
-        """Nothing signed leaves before it is on disk, or a restart could lease the same ids twice."""
+    @contextmanager
+    def _saved(self, peer: str) -> Iterator[None]:
+        """A change to the ledger or to `peer` is on disk before anything is signed for it, or else it is undone."""
+        state = self._state
+        ledger, record = deepcopy((state.ledger, state.peers.get(peer)))
+        yield
         try:
-            self._state.save(self._folder.state_file)
+            state.save(self._folder.state_file)
         except OSError as error:
-            raise Refused(f"the coordinator cannot write its state: {error.strerror}") from None
+            state.ledger = ledger
+            if record is None:
+                del state.peers[peer]
+            else:
+                state.peers[peer] = record
+            raise Refused(f"the coordinator cannot write its state ({error.strerror})") from None
 
     async def _data(self, link: Link) -> None:
         async with asyncio.timeout(STALL_S):

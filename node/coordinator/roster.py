@@ -9,6 +9,7 @@ from node.coordinator.state import PeerRecord, RunState
 from node.invites import find_invite, invite_id
 from node.run_folder import RunFolder
 from protocol.credentials import CLAIM_TTL_S, Grant, Ticket
+from protocol.errors import SwarmError
 from protocol.identity import Identity, Signed
 from protocol.liveness import Patience
 from protocol.messages import AskStage, Report, WorkerStats
@@ -44,8 +45,12 @@ class Roster:
         if peer in self._state.peers:
             return
         key = invite_id(secret)
-        invite = find_invite(self._folder, key)
         again = "Ask the coordinator for a new one."
+        try:
+            invite = find_invite(self._folder, key)
+        except SwarmError as error:
+            log.error("%s", error)
+            raise Refused(f"The coordinator cannot read its record of this invite. {again}", final=True) from None
         if invite is None:
             raise Refused(f"This run does not know that invite; it may have been withdrawn. {again}", final=True)
         if invite.expires < time.time():
@@ -129,6 +134,12 @@ class Roster:
             raise Refused(f"others have just taken stage {stage}")
         if record.stage is not None and self._staying(record.stage) == [peer]:
             raise Refused(f"this node is the last of stage {record.stage}")
+        if record.stage is not None and self.is_stranded(record.stage):
+            raise Refused(
+                f"This node may hold the only copy of stage {record.stage}, which no longer fits it. "
+                "Free some memory, or raise --max-memory and --max-disk.",
+                final=True,
+            )
         record.stage, record.held = stage, sorted({*record.held, stage})
         self._papers.pop(peer, None)
         log.info("%s (%s) takes stage %d", record.name, peer, stage)

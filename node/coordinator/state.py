@@ -49,4 +49,4 @@ def _add(a: float | dict[str, int], b: float | dict[str, int]) -> float | dict[s
     if isinstance(a, dict) and isinstance(b, dict):
         return {key: min(count, 2**62) for key, count in (Counter(a) + Counter(b)).most_common(32)}
     assert not isinstance(a, dict) and not isinstance(b, dict)
-    return min(a + b, 2**62)
+    return min(a + b, 2**62 if isinstance(a, int) else 1e12)

@@ -50,6 +50,7 @@ class Worker:
             while not stop.is_set():
                 try:
                     if await self._go_online(stop, url) == "finished":
+                        self._volunteer.membership_file.unlink(missing_ok=True)
                         log.info("The run is finished. Thank you for the %s tokens.", f"{standing.stats().tokens:,}")
                     return
                 except HostDied as error:
@@ -73,6 +74,8 @@ class Worker:
                 session = await first_of(joining.join(remembered), _nothing_when(stop))
                 if session is None:
                     return "stopped"
+                # First, or the stage that we held before reconnecting would count against us.
+                await asyncio.to_thread(release_memory)
                 placer = Placer(session, stages_that_fit(session.manifest, settings, session.compute))
                 self._welcome(session, metrics_url)
                 upkeep = (joining.stay_joined(session), joining.stay_reachable(session))
@@ -114,9 +117,9 @@ class Worker:
         session.announcer.update(moving_to=None)
         session.become("syncing")
         await asyncio.to_thread(release_memory)
-        for other in set(range(session.manifest.stages)) - {stage}:
-            session.checkpoints(other).delete()
         start = await find_weights(session, stage)
+        for other in {member.stage for member in session.members() if member.claim.state == "training"} - {stage}:
+            session.checkpoints(other).delete()
         replica = await asyncio.to_thread(
             Replica, session.manifest, stage, session.compute, secrets.randbits(63), start
         )
@@ -134,7 +137,7 @@ async def _nothing_when(event: asyncio.Event) -> None:
 
 
 async def _nothing_at_end(session: Session) -> None:
-    await until(lambda: session.control.directive.phase == "finished")
+    await until(lambda: session.run_is_over)
 
 
 async def _publish_briefly(session: Session) -> None:

@@ -74,7 +74,9 @@ class Feeder:
             losses = await asyncio.gather(*map(loss_of, range(sampler.heldout_samples)))
         known = [loss for loss in losses if loss is not None]
         if len(known) < len(losses):
-            raise Refused(f"{len(losses) - len(known)} held-out microbatches were lost, or their loss was not finite")
+            raise Refused(
+                f"{len(losses) - len(known)} held-out microbatches were lost, or their loss was not finite", final=True
+            )
         return Evaluated(loss=fmean(known), tokens=len(known) * self._manifest.microbatch_tokens)
 
     @property
@@ -120,14 +122,15 @@ class Feeder:
             wanted = in_hand < min(needed, self._samples_left) and len(self.leases) < MAX_LEASES_PER_PEER
             if wanted and session.standing.state == "training":
                 try:
-                    leased = await session.control.ask(AskLease(samples=3 * needed // 2 - in_hand), Leased)
-                    self.leases.add(leased.lease)
+                    request = AskLease(samples=3 * needed // 2 - in_hand, next_id=self.leases.next_id)
+                    self.leases.add((await session.control.ask(request, Leased)).lease)
                     self._wake.set()
                     continue
                 except LINK_ERRORS as error:
                     log.debug("No lease: %r", error)
-                    if not in_hand and not session.control.online:
-                        session.standing.say("Waiting for the coordinator, which leases training text.")
+                    if not in_hand and session.control.directive.phase == "training":
+                        cause = error if isinstance(error, Refused) else "it does not answer"
+                        session.standing.say(f"Waiting for the coordinator to lease training text: {cause}.")
             await asyncio.sleep(BEAT_S)
 
     async def _fetch_ahead(self, sampler: Sampler) -> None:

@@ -130,7 +130,7 @@ class Joining:
     async def stay_reachable(self, session: Session) -> None:
         """A node that only its own network can reach needs a relay as much as one that nobody can."""
         addresses = [address for text in self._reachable_at if (address := Address.parse(text))]
-        if any(not address.is_lan for address in addresses):
+        if any(address.is_public for address in addresses) or session.settings.listen.is_loopback:
             return
         if not addresses:
             log.info("This node cannot be reached from outside, so peers will reach it through a relay")
@@ -185,9 +185,11 @@ class Joining:
                         "The coordinator does not answer. Rejoining through the peers that this node remembers."
                     )
                     return remembered.manifest
-            if not self._patient and time.monotonic() > give_up_at:
-                raise SwarmError(
-                    f"Cannot reach the coordinator at {', '.join(volunteer.invite.addresses)}{cause}. "
-                    "Check that it is running and that its port is open, or ask for a new invite."
-                )
+            if time.monotonic() > give_up_at:
+                problem = f"Cannot reach the coordinator at {', '.join(volunteer.invite.addresses)}{cause}."
+                if remembered is None and not self._patient:
+                    raise SwarmError(
+                        f"{problem} Check that it is running and that its port is open, or ask for a new invite."
+                    )
+                volunteer.standing.say(f"{problem} Waiting for it; press Ctrl+C if the run has ended.")
             await asyncio.sleep(1.0)

@@ -24,12 +24,16 @@ class _Held:
 class Leases:
     def __init__(self, identity: Identity, run: str, count: SampleCount) -> None:
         self._identity, self._run, self._count = identity, run, count
+        self.next_id = 0
         self._held: list[_Held] = []
         self._in_flight: dict[int, _Held] = {}
         # After a restart, go on from the last tallies. What was in flight then is gone.
         for signed in count.tallies():
             lease, tally = check_tally(signed, run=run)
-            if lease.peer == identity.peer_id and not tally.final:
+            if lease.peer != identity.peer_id:
+                continue
+            self.next_id = max(self.next_id, lease.id + 1)
+            if not tally.final:
                 self._held.append(
                     _Held(tally.lease, lease, tally.started, tally.trained, tally.started - tally.trained)
                 )
@@ -46,6 +50,7 @@ class Leases:
 
     def add(self, signed: Signed) -> None:
         self._held.append(_Held(signed, signed.open(Lease, by=self._run)))
+        self.next_id = max(self.next_id, self._held[-1].lease.id + 1)
 
     def peek(self) -> int | None:
         """A returned id can be leased to us again while it is still in flight. It then waits its turn."""

@@ -6,11 +6,12 @@ import random
 from dataclasses import replace
 
 from node.worker.session import Session
-from protocol.credentials import Grant, Member
+from protocol.credentials import Member
+from protocol.errors import SwarmError
 from protocol.layout import stage_cost
 from protocol.messages import AskStage, Granted
 from protocol.placement import choose_move, choose_stage
-from swarm.link import LINK_ERRORS
+from swarm.link import LINK_ERRORS, Refused
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +33,7 @@ class Placer:
         """A node that held a stage before goes back to it, since it has the weights."""
         session = self._session
         while True:
-            grant = session.network.grant
-            if grant is not None and (stage := grant.open(Grant, by=session.network.run).stage) in self._fitting:
+            if (stage := session.granted_stage) is not None and stage in self._fitting:
                 return stage
             await session.directory.refresh(self._stages)
             if not (allowed := self._allowed()):
@@ -42,7 +42,7 @@ class Placer:
                 continue
             await asyncio.sleep(random.uniform(0.1, 0.5) if allowed else LOOK_S)
 
-    async def wait_for_move(self) -> None:
+    async def rebalance(self) -> None:
         """Returns once the coordinator has granted a better stage."""
         session, settled_at = self._session, asyncio.get_running_loop().time() + COOL_DOWN_S
         while True:
@@ -53,7 +53,6 @@ class Placer:
             session.announcer.update(moving_to=target)
             await asyncio.sleep(random.uniform(*_INTENT_S))
             if await self._better_stage() == target and await self._ask_for(target):
-                log.info("Moving to stage %d, which needs this node more", target)
                 return
             session.announcer.update(moving_to=None)
 
@@ -78,6 +77,8 @@ class Placer:
         try:
             granted = await session.control.ask(AskStage(stage=stage, seen=seen), Granted)
         except LINK_ERRORS as error:
+            if isinstance(error, Refused) and error.final and session.standing.state != "training":
+                raise SwarmError(str(error)) from None
             log.debug("Stage %d was not granted: %s", stage, error)
             if not session.control.online:
                 session.standing.say("Waiting for the coordinator, which grants stages.")

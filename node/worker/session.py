@@ -8,7 +8,7 @@ from node.worker.control import Control
 from node.worker.settings import WorkerSettings
 from node.worker.standing import Standing
 from protocol.compute import Compute
-from protocol.credentials import Member, State
+from protocol.credentials import Grant, Member, State
 from protocol.identity import Identity
 from protocol.manifest import Manifest
 from protocol.tally import SampleCount
@@ -39,6 +39,18 @@ class Session:
     @property
     def run_tokens(self) -> int:
         return self.count.trained * self.manifest.microbatch_tokens
+
+    @property
+    def granted_stage(self) -> int | None:
+        grant = self.network.grant
+        return None if grant is None else grant.open(Grant, by=self.network.run).stage
+
+    @property
+    def run_is_over(self) -> bool:
+        """A node that slept through the end finds the budget reached and the coordinator gone for good."""
+        if self.control.directive.phase == "finished":
+            return True
+        return self.run_tokens >= self.manifest.tokens and not (self.control.online or self.control.ticket_is_valid)
 
     def members(self, stage: int | None = None) -> list[Member]:
         """The other nodes, less those whose claims have outlived them."""

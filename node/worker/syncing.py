@@ -30,6 +30,8 @@ async def find_weights(session: Session, stage: int) -> Snapshot | None:
     ):
         return _announce(session, own, "this node's checkpoint")
     download = Download(session.network, stage, state_sizes(manifest, stage))
+    newer_than = -1 if own is None else own.progress.run_tokens
+    backup = Download(session.network, stage, state_sizes(manifest, stage), newer_than=newer_than)
     stuck_since = time.monotonic()
     while True:
         if own is None and session.run_tokens == 0 and session.control.directive.phase == "waiting":
@@ -45,9 +47,11 @@ async def find_weights(session: Session, stage: int) -> Snapshot | None:
                 return _announce(session, snapshot, f"{len(download.chunks_from)} of its replicas")
             stuck_since = time.monotonic() if download.share_done > done_before else stuck_since
         if not donors or time.monotonic() - stuck_since > _DONOR_PATIENCE_S:
-            if (snapshot := await _owners_snapshot(session, stage, own)) is not None:
+            backed_up = manifest.custody == "owner" and session.control.online
+            if backed_up and (snapshot := await backup.fetch([session.network.run])) is not None:
                 return _announce(session, snapshot, "the coordinator's snapshot")
-            if own is not None:
+            # A transfer that merely broke is no reason to go back to older weights.
+            if own is not None and (backup.declined or not backed_up):
                 return _announce(session, own, "this node's checkpoint")
             if session.run_tokens == 0 and session.control.online:
                 log.info("No token has been trained, so stage %d starts from the run's seed", stage)
@@ -64,26 +68,18 @@ async def merged_weights(session: Session, stage: int, peers: tuple[str, ...], o
     for peer in peers:
         snapshot = await Download(session.network, stage, sizes).fetch([peer])
         if snapshot is None:
-            raise Refused(f"could not fetch the weights of {peer}")
-        if mean is None:
+            log.warning("Leaving %s out of the average, since its weights could not be fetched", peer)
+        elif mean is None:
             mean = Mean(snapshot.tensors["weights"], snapshot.progress.weight)
         else:
             mean.add(snapshot.tensors["weights"], snapshot.progress.weight)
     if mean is None:
-        raise Refused("there is nothing to merge")
+        raise Refused("the averaged weights could not be fetched")
     return mean
 
 
 def _donors(session: Session, stage: int) -> list[str]:
     return [member.peer for member in session.members(stage) if member.claim.state in ("training", "leaving")]
-
-
-async def _owners_snapshot(session: Session, stage: int, own: Snapshot | None) -> Snapshot | None:
-    if session.manifest.custody != "owner" or not session.control.online:
-        return None
-    newer_than = -1 if own is None else own.progress.run_tokens
-    download = Download(session.network, stage, state_sizes(session.manifest, stage), newer_than=newer_than)
-    return await download.fetch([session.network.run])
 
 
 def _announce(session: Session, snapshot: Snapshot, source: str) -> Snapshot:

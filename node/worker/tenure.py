@@ -55,12 +55,13 @@ class Tenure:
         helpers = [self._engine.watch(), self._wiring.heartbeats.run(), self._tick(), self._find_neighbours()]
         try:
             async with alongside(*helpers, *([self._feeder.run()] if self._feeder else [])):
-                async with alongside(self._save_now_and_then(), self._log_now_and_then()):
-                    ending = await first_of(self._stopped(stop), self._finished(), self._moved(placer))
+                async with alongside(self._save_now_and_then(), self._log_now_and_then(), placer.rebalance()):
+                    ending = await first_of(self._stopped(stop), self._finished(), self._moved())
                 await self._leave(ending)
                 return ending
-        except Exception:
-            # The weights are sound unless the compute thread itself failed, and then this does nothing.
+        except BaseException:
+            # That includes being cancelled because p2pd died or the manifest changed. The weights are sound unless
+            # the compute thread itself failed, and then this does nothing.
             with suppress(ConnectionAbortedError):
                 await self._save()
             raise
@@ -77,11 +78,13 @@ class Tenure:
         return "stopped"
 
     async def _finished(self) -> Ending:
-        await until(lambda: self._session.control.directive.phase == "finished")
+        await until(lambda: self._session.run_is_over)
         return "finished"
 
-    async def _moved(self, placer: Placer) -> Ending:
-        await placer.wait_for_move()
+    async def _moved(self) -> Ending:
+        """The grant decides, since it also arrives in a directive when the answer to our request was lost."""
+        await until(lambda: self._session.granted_stage not in (None, self._stage))
+        log.info("Moving to stage %d, which needs this node more", self._session.granted_stage)
         return "moved"
 
     async def _leave(self, ending: Ending) -> None:
@@ -99,6 +102,8 @@ class Tenure:
         await self._save()
         if ending == "stopped" and session.manifest.custody == "owner" and session.control.online:
             self._donor.forget()
+            if not self._wiring.heartbeats.alive(self._stage):
+                log.info("Handing stage %d to the coordinator, since this is its last node", self._stage)
             timeout_s = 2 + checkpoint_bytes(session.manifest, self._stage) / _SLOW_UPLOAD_BYTES_PER_S
             with suppress(*LINK_ERRORS):
                 async with asyncio.timeout(timeout_s):
@@ -114,7 +119,11 @@ class Tenure:
             phase = session.control.directive.phase
             if self._feeder is not None:
                 self._feeder.leases.publish(give_back=phase == "draining" and self._is_drained)
-            self._averaging = phase in ("waiting", "training") and standing.state == "training"
+            self._averaging = (
+                phase in ("waiting", "training")
+                and standing.state == "training"
+                and not self._wiring.averaging_is_behind
+            )
             standing.run_tokens, standing.vitals = session.run_tokens, self._engine.vitals
             standing.drained = phase == "draining" and self._is_drained
             session.announcer.tokens_per_s = standing.vitals.tokens_per_s
@@ -172,6 +181,8 @@ class Tenure:
         """Training pauses only for the copy. A write cannot be called off, so a later one waits for it."""
         if self._saving is not None:
             await asyncio.wait([self._saving])
+        if self._feeder is not None:
+            self._feeder.leases.publish()
         checkpoint = Checkpoint(await self._snapshot(), tuple(self._session.count.tallies()))
         self._saving = asyncio.get_running_loop().run_in_executor(None, self._store.save, checkpoint)
         await asyncio.shield(self._saving)

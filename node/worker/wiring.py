@@ -25,9 +25,10 @@ class Wiring:
     def __init__(self, session: Session, replica: Replica, on_outcome: Callable[[Outcome], None]) -> None:
         self._session, self._stage = session, replica.stage
         self._routes: tuple[list[str], list[str], bool] | None = None
+        self._share_bytes = replica.averager.share_bytes
         lanes = [
             self._rules(Lane.PIPE, replica.pipeline.payloads.forward_bytes, self._stage - 1),
-            self._rules(Lane.AVERAGE, replica.averager.share_bytes, self._stage),
+            self._rules(Lane.AVERAGE, self._share_bytes, self._stage),
         ]
         sinks = Sinks(self._send, on_outcome, self._on_bad_frame)
         self.engine = Engine(session.manifest, replica, sinks, session.settings.limits.tokens_per_s)
@@ -40,6 +41,11 @@ class Wiring:
     @property
     def has_route(self) -> bool:
         return self._stage == self._session.manifest.stages - 1 or bool(self._routes and self._routes[0])
+
+    @property
+    def averaging_is_behind(self) -> bool:
+        """On an uplink that cannot carry a share each step, rounds slow to its pace instead of piling up."""
+        return self._channels[Lane.AVERAGE].unsent_bytes > 2 * self._share_bytes
 
     def update_routes(self) -> None:
         following, partners = self.heartbeats.alive(self._stage + 1, ready=True), self.heartbeats.alive(self._stage)

@@ -86,11 +86,11 @@ def test_a_choice_made_on_an_old_view_and_the_last_replicas_move_are_refused(run
 def test_totals_add_up_over_restarts_and_are_stored(run):
     run.roster.admit(A, run.secret())
     for tokens in (100, 2**63 - 1):
-        stats = WorkerStats(tokens=tokens, steps=2, sent_bytes={"pipe": 5})
+        stats = WorkerStats(tokens=tokens, busy_s=1e12, steps=2, sent_bytes={"pipe": 5})
         assert run.roster.record(A, Standing(Traffic()).report().model_copy(update={"stats": stats}))
     run.state.ledger.lease(A, 10)
     run.state.save(run.folder.state_file)
 
     restored = load(RunState, run.folder.state_file)
     assert restored == run.state
-    assert restored.peers[A].totals == WorkerStats(tokens=2**62, steps=4, sent_bytes={"pipe": 10})
+    assert restored.peers[A].totals == WorkerStats(tokens=2**62, busy_s=1e12, steps=4, sent_bytes={"pipe": 10})

@@ -43,6 +43,14 @@ def test_an_old_or_late_tally_changes_nothing():
     assert (ledger.all_trained, ledger.returned) == (5, 5)
 
 
+def test_a_lease_whose_answer_was_lost_is_sent_again():
+    ledger = Ledger()
+    first, second = ledger.lease(ADA.peer_id, 10), ledger.lease(ADA.peer_id, 10)
+    assert ledger.undelivered(ADA.peer_id, first.id + 1) == second
+    assert ledger.undelivered(ADA.peer_id, second.id + 1) is None
+    assert ledger.undelivered(EVE.peer_id, 0) is None
+
+
 def test_a_tally_is_capped_by_its_own_lease():
     lease = Ledger().lease(ADA.peer_id, 10)
     self_issued = EVE.sign(Tally(lease=EVE.sign(lease.model_copy(update={"peer": EVE.peer_id}))))

@@ -25,7 +25,7 @@ def donate(network, snapshot, *, then=None, after=0):
         return snapshot
 
     async def serve(link):
-        send, sent = link.send, iter(range(after))
+        send = link.send
 
         async def failing(*frame):
             await (then() if next(sent, None) is None else send(*frame))
@@ -33,7 +33,7 @@ def donate(network, snapshot, *, then=None, after=0):
         link.send = failing if then else send
         await donor.serve(link)
 
-    donor = Donor(RUN.peer_id, 0, take, sealed=False)
+    donor, sent = Donor(RUN.peer_id, 0, take, sealed=False), iter(range(after))
     network.handlers[Lane.STATE] = serve
     return network.host.peer_id
 
@@ -61,6 +61,7 @@ async def test_a_download_gives_nothing_until_it_is_whole_and_resumes_where_it_s
     async with peers(tmp_path, 0, 0, 0) as (me, a, b):
         download = Download(me, 0, SIZES)
         assert await download.fetch([donate(a, filled(1), then=die, after=20)]) is None
+        assert not download.declined
         kept = download.chunks_from[a.host.peer_id]
         assert await download.fetch([donate(b, filled(2))]) is not None
         assert kept > 0 and download.chunks_from[b.host.peer_id] == len(filled(0).chunks) - kept
@@ -82,7 +83,8 @@ async def test_weights_go_only_to_their_own_stage_and_an_old_snapshot_is_passed_
     async with peers(tmp_path, 1, 0, 0) as (outsider, replica, donor):
         source = [donate(donor, filled(1))]
         assert await Download(outsider, 0, SIZES).fetch(source) is None
-        assert await Download(replica, 0, SIZES, newer_than=100).fetch(source) is None
+        picky = Download(replica, 0, SIZES, newer_than=100)
+        assert await picky.fetch(source) is None and picky.declined
         assert donor.traffic.sent_bytes["state"] < 10_000
         only_weights = await Download(replica, 0, {"weights": SIZES["weights"]}).fetch(source)
         assert list(only_weights.tensors) == ["weights"]

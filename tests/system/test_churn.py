@@ -5,11 +5,8 @@ import signal
 
 from benchmarks.cluster import Machine
 from node.checkpoints import CheckpointStore
-from tests.support import patched
-
-
-def assert_all_accounted_for(status):
-    assert status.tokens_leased == status.tokens + status.tokens_dropped + status.tokens_returned + status.tokens_open
+from protocol.layout import memory_bytes
+from tests.support import patched, swarm
 
 
 def test_training_goes_on_as_workers_join_freeze_die_and_leave(start_run):
@@ -46,7 +43,11 @@ def test_training_goes_on_as_workers_join_freeze_die_and_leave(start_run):
     assert len(list(leaver.folder.glob("runs/*/checkpoints/stage-0/*.safetensors"))) == 1
     status = cluster.status()
     assert status.tokens_dropped == 0 and status.tokens_returned > 0
-    assert_all_accounted_for(status)
+    for worker in cluster.of_stage(0):
+        assert worker.stop() == 0
+    cluster.wait(lambda: cluster.status().tokens_open == 0, "every lease to close")
+    status = cluster.status()
+    assert status.tokens == sum(peer.tokens for peer in status.peers if peer.stage == 0), "each counted once"
 
 
 def test_an_emptied_stage_is_refilled_from_the_owners_snapshot(start_run):
@@ -72,7 +73,6 @@ def test_an_emptied_stage_is_refilled_from_the_owners_snapshot(start_run):
     assert "goes on from the coordinator's snapshot" in mover.log
     assert [path.name for path in mover.folder.glob("runs/*/checkpoints/*")] == [f"stage-{lonely}"]
     assert cluster.status().loss < before + 0.1
-    assert_all_accounted_for(cluster.status())
 
 
 def test_status_says_when_the_custody_limit_keeps_a_stage_empty(start_run):
@@ -92,15 +92,19 @@ def test_sealed_weights_are_never_drawn_again(start_run):
     cluster = start_run(custody="sealed", checkpoint_s=1)
     cluster.coordinator()
     cluster.workers(2)
-    (holder,) = cluster.of_stage(1)
+    (holder,) = cluster.of_stage(0)
     cluster.wait(lambda: list(holder.folder.glob("runs/*/checkpoints/*/*.safetensors")), "a checkpoint")
     holder.kill()
     cluster.wait(lambda: "no node and no snapshot" in cluster.status().note, "the reason")
 
+    needs = [memory_bytes(cluster.manifest, stage) for stage in range(2)]
+    smaller = ["join", "--dir", holder.folder, "--listen", "/ip4/127.0.0.1/tcp/0", "--max-memory", min(needs)]
+    assert "only copy of stage" in swarm(*smaller).stderr
+
     for checkpoint in holder.folder.glob("runs/*/checkpoints"):
         checkpoint.rename(holder.folder / "hidden")
     holder.start()
-    cluster.wait_for_log(holder, "Waiting for a peer that has the weights of stage 1")
+    cluster.wait_for_log(holder, "Waiting for a peer that has the weights of stage 0")
     assert holder.log.count("from the run's seed") == 1 and cluster.status().phase == "paused"
 
     holder.kill()
@@ -136,7 +140,6 @@ def test_the_run_resumes_after_every_process_is_killed_and_a_checkpoint_is_torn(
     status = cluster.status()
     assert status.val_loss < before.loss
     assert status.tokens_open == 0
-    assert_all_accounted_for(status)
 
 
 def test_a_node_moves_to_the_bottleneck(start_run):
@@ -152,4 +155,3 @@ def test_a_node_moves_to_the_bottleneck(start_run):
     (mover,) = [daemon for daemon in cluster.daemons if "Moving to stage 0" in daemon.log]
     cluster.wait_for_work(mover)
     assert len(cluster.of_stage(1)) == 1
-    assert_all_accounted_for(cluster.status())

@@ -55,6 +55,7 @@ def test_four_workers_train_to_the_budget_and_end_with_one_model(tmp_path):
 
     assert result["val_loss"] < 0.55 * UNTRAINED_LOSS
     assert 100_000 <= result["tokens"] < 110_000
+    assert result["tokens"] == sum(peer["tokens"] for peer in result["peers"] if peer["stage"] == 0)
     assert result["tokens_leased"] == result["tokens"] + result["tokens_dropped"] + result["tokens_returned"]
     assert sorted(peer["stage"] for peer in result["peers"]) == [0, 0, 1, 1]
     assert all(peer["tokens"] > 10_000 for peer in result["peers"])

@@ -1,5 +1,7 @@
 """The coordinator is not on the path of a microbatch."""
 
+import re
+
 
 def test_training_and_rejoining_go_on_without_the_coordinator_and_it_catches_up(start_run):
     cluster = start_run(checkpoint_s=1)
@@ -31,14 +33,22 @@ def test_training_and_rejoining_go_on_without_the_coordinator_and_it_catches_up(
     assert len(cluster.status().peers) == 2
 
 
-def test_workers_follow_a_coordinator_that_returns_with_a_new_budget(start_run):
-    cluster = start_run(stages=1)
+def test_a_worker_keeps_its_weights_through_its_p2pds_death_and_a_new_budget(start_run):
+    cluster = start_run(stages=1, checkpoint_s=3600)
     coordinator = cluster.coordinator()
     (worker,) = cluster.workers(1)
+    cluster.wait_for_tokens(20_000)
+    worker.family()[1].kill()
+    cluster.wait_for_log(worker, "Training stage", times=2)
+    cluster.wait_for_tokens()
     assert coordinator.stop() == 0
-    cluster.folder.amend({"tokens": cluster.status().tokens + 60_000})
+    cluster.folder.amend({"tokens": cluster.status().tokens + 40_000})
     coordinator.start()
 
     assert (worker.process.wait(120), coordinator.process.wait(120)) == (0, 0)
     assert "manifest has changed" in worker.log and worker.log.count("from the run's seed") == 1
+    resumed = re.findall(
+        r"from this node's checkpoint, taken at step \d+ and (\d+) tokens .the run is at (\d+)", worker.log
+    )
+    assert len(resumed) == 2 and all(int(run) - int(saved) < 2048 for saved, run in resumed)
     assert cluster.status().tokens >= cluster.folder.manifest().tokens
