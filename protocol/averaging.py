@@ -63,7 +63,7 @@ class Averager:
         self.enabled = True
         self._manifest, self._config, self._trainer = manifest, manifest.averaging, trainer
         self._partition = Partition(trainer.model.params, self._config.parts, manifest.seed)
-        sizes = [len(self._partition.gather(trainer.weights, part)) for part in range(self._config.parts)]
+        sizes = self._partition.sizes
         self.share_bytes = encoded_bytes(self._config.codec, 1, max(sizes))
         self._drift = torch.zeros_like(trainer.weights)
         self._random = random.Random(seed)

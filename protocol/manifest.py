@@ -67,8 +67,8 @@ class PipelineConfig(Record):
 
 class OptimizerConfig(Record):
     kind: Literal["muon", "nadam", "adamw"] = "muon"
-    lr: Positive = 1e-2
-    momentum: Beta = 0.92
+    lr: Positive = 0.02
+    momentum: Beta = 0.85
     beta1: Beta = 0.9
     beta2: Beta = 0.99
     weight_decay: Amount = 0.01

@@ -17,6 +17,8 @@ class Partition:
     def __init__(self, params: Sequence[Param], parts: int, seed: int) -> None:
         self._params, self._parts = params, parts
         self._starts = [random.Random(derive_seed(seed, "part", p.name)).sample(range(parts), parts) for p in params]
+        shapes_only = torch.empty(sum(param.size for param in params), device="meta")
+        self.sizes = [sum(piece.numel() for piece in self._pieces(shapes_only, part)) for part in range(parts)]
 
     def gather(self, flat: Tensor, part: int) -> Tensor:
         return torch.cat([piece.reshape(-1) for piece in self._pieces(flat, part)])

@@ -27,6 +27,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "boundary.codec": "int8",
         "pipeline.tokens_per_step": 4096,
         "optimizer.lr": 3e-3,
+        "optimizer.momentum": 0.95,
         "optimizer.warmup_tokens": 1_000_000,
     },
     "1b": _GPT2
@@ -47,6 +48,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "pipeline.tokens_per_step": 131_072,
         "pipeline.window": 6,
         "optimizer.lr": 1e-3,
+        "optimizer.momentum": 0.95,
         "optimizer.warmup_tokens": 100_000_000,
     },
     "8b": _GPT2
@@ -68,6 +70,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "pipeline.tokens_per_step": 524_288,
         "pipeline.window": 16,
         "optimizer.lr": 5e-4,
+        "optimizer.momentum": 0.95,
         "optimizer.warmup_tokens": 500_000_000,
     },
 }
