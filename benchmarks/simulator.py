@@ -4,7 +4,7 @@ One unit of time is what a node of speed 1 takes for one microbatch, forward and
 """
 
 import heapq
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -31,18 +31,20 @@ class Conditions:
     """Of the first replicas of every stage. The others have speed 1."""
     link_delay: float = 0.05
     averaging_delay_steps: float = 0.0
-    """How long a share travels, in the steps of a node of speed 1 that never waits."""
+    """How many steps the average replica takes while a share travels."""
     compute: Compute = CPU
 
 
 @dataclass
-class _Node:
+class Node:
     name: str
     replica: Replica
     speed: float
     busy: bool = False
     fed: int = 0
-    sent_bytes: Counter[Lane] = field(default_factory=Counter)
+    payload_bytes: Counter[Lane] = field(default_factory=Counter)
+    largest_share_bytes: int = 0
+    busy_time: float = 0.0
 
 
 class Simulator:
@@ -53,6 +55,8 @@ class Simulator:
         """Of each trained microbatch, in the order in which they ended."""
         self._sampler, self._shards = sampler, shards
         self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._shares: deque[tuple[float, Callable[[], None]]] = deque()
+        """Those under way, each with the run's token count at which it arrives."""
         self._order = count()
         self._started = 0
         self._heldout_losses: list[float] = []
@@ -72,6 +76,8 @@ class Simulator:
         for node in self.stages[0]:
             self._work(node)
         self._run()
+        if stuck := [node.name for node in self.nodes.values() if not node.replica.pipeline.drained]:
+            raise RuntimeError(f"the pipeline stalled at {', '.join(stuck)} after {self.tokens:,} tokens")
         for stage in self.stages:
             first, *others = (node.replica.snapshot(self.now) for node in stage)
             mean = Mean(first.tensors["weights"], first.progress.weight)
@@ -91,22 +97,25 @@ class Simulator:
             self._run()
         return fmean(self._heldout_losses) if self._heldout_losses else float("nan")
 
-    def _node(self, stage: int, index: int) -> _Node:
+    def _node(self, stage: int, index: int) -> Node:
         name = f"{stage}.{index}"
         replica = Replica(self.manifest, stage, self.conditions.compute, derive_seed(self.manifest.seed, name))
         speed = self.conditions.speeds[index] if index < len(self.conditions.speeds) else 1.0
         replica.pipeline.service_s = 1 / speed
-        return _Node(name, replica, speed)
+        return Node(name, replica, speed)
 
     def _after(self, delay: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._events, (self.now + delay, next(self._order), action))
 
     def _run(self) -> None:
-        while self._events:
-            self.now, _, action = heapq.heappop(self._events)
+        while self._events or self._shares:
+            if self._shares and (self._shares[0][0] <= self.tokens or not self._events):
+                _, action = self._shares.popleft()
+            else:
+                self.now, _, action = heapq.heappop(self._events)
             action()
 
-    def _work(self, node: _Node) -> None:
+    def _work(self, node: Node) -> None:
         if node.busy:
             return
         self._collect(node)
@@ -117,14 +126,16 @@ class Simulator:
         if done is None:
             self._collect(node)
         else:
+            duration = WORK_SHARE[done] / node.speed
             node.busy = True
-            self._after(WORK_SHARE[done] / node.speed, partial(self._rest, node))
+            node.busy_time += duration
+            self._after(duration, partial(self._rest, node))
 
-    def _rest(self, node: _Node) -> None:
+    def _rest(self, node: Node) -> None:
         node.busy = False
         self._work(node)
 
-    def _feed(self, node: _Node) -> None:
+    def _feed(self, node: Node) -> None:
         manifest = self.manifest
         while node.fed <= manifest.window_of(0) and self._started * manifest.microbatch_tokens < manifest.tokens:
             tokens = self._sampler.cut(self._sampler.train(self._started), self._shards)
@@ -132,19 +143,23 @@ class Simulator:
             node.fed += 1
             self._started += 1
 
-    def _collect(self, node: _Node) -> None:
+    def _collect(self, node: Node) -> None:
         for outcome in node.replica.pipeline.outcomes:
             node.fed -= outcome.train
             if outcome.loss is not None:
                 (self.losses if outcome.train else self._heldout_losses).append(outcome.loss)
         node.replica.pipeline.outcomes.clear()
         for lane, peer, frame in node.replica.take_frames():
-            node.sent_bytes[lane] += len(frame.head()) + len(frame.payload)
-            delay = self.conditions.link_delay
+            node.payload_bytes[lane] += len(frame.payload)
+            deliver = partial(self._deliver, lane, node.name, self.nodes[peer], frame)
+            send = partial(self._after, self.conditions.link_delay, deliver)
             if isinstance(frame.message, Share):
-                delay += self.conditions.averaging_delay_steps * self.manifest.microbatches_per_step
-            self._after(delay, partial(self._deliver, lane, node.name, self.nodes[peer], frame))
+                node.largest_share_bytes = max(node.largest_share_bytes, len(frame.payload))
+                batch = self.conditions.replicas * self.manifest.pipeline.tokens_per_step
+                self._shares.append((self.tokens + self.conditions.averaging_delay_steps * batch, send))
+            else:
+                send()
 
-    def _deliver(self, lane: Lane, sender: str, node: _Node, frame: Frame) -> None:
+    def _deliver(self, lane: Lane, sender: str, node: Node, frame: Frame) -> None:
         node.replica.receive(lane, sender, frame, self.now)
         self._work(node)

@@ -1,0 +1,1 @@
+"""What compression, asynchrony and sparse averaging cost in loss, measured in the simulator."""

@@ -1,0 +1,63 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks.convergence.trials import measure
+from benchmarks.simulator import Conditions
+from tests.support import micro
+
+QUICK = {"tokens": 8192, "eval_tokens": 256, "model__layers": 2}
+
+
+def trained(text, conditions, **changes):
+    simulator = text.simulator(micro(**QUICK | changes), conditions)
+    simulator.train()
+    return simulator
+
+
+def test_a_run_is_repeatable_and_ends_with_equal_replicas(text):
+    conditions = Conditions(replicas=2, speeds=(0.7,), averaging_delay_steps=2)
+    first, again, other = (trained(text, conditions, seed=seed) for seed in (0, 0, 1))
+    assert first.losses == again.losses != other.losses
+    assert first.tokens == first.manifest.tokens
+    for a, b in first.stages:
+        assert torch.equal(a.replica.trainer.weights, b.replica.trainer.weights)
+
+
+def test_without_staleness_neither_links_nor_microbatch_size_change_what_is_learned(text):
+    exact = {"pipeline__staleness": 0, "boundary__codec": "fp32", "tokens": 4096}
+    whole = trained(text, Conditions(), pipeline__microbatch_rows=16, **exact)
+    pieces = trained(text, Conditions(link_delay=3), **exact)
+
+    means = torch.tensor(pieces.losses).view(-1, 4).mean(1)
+    assert means.tolist() == pytest.approx(whole.losses, rel=1e-4)
+
+
+def test_staleness_buys_time(text):
+    synchronous, asynchronous = (trained(text, Conditions(), pipeline__staleness=steps) for steps in (0, 1))
+    assert asynchronous.now < 0.85 * synchronous.now
+    assert trained(text, Conditions(link_delay=3)).now > 1.5 * asynchronous.now
+
+
+def test_a_slow_replica_does_less_of_the_work(text):
+    simulator = trained(text, Conditions(replicas=2, speeds=(0.25,)), tokens=16_384)
+    for slow, fast in simulator.stages:
+        assert 0 < slow.replica.trainer.microbatches < fast.replica.trainer.microbatches / 2
+
+
+def test_a_share_is_as_late_as_the_conditions_say(text, monkeypatch):
+    simulator = text.simulator(micro(**QUICK | {"tokens": 16_384}), Conditions(replicas=2, averaging_delay_steps=6))
+    replica, applied_at = simulator.stages[0][0].replica, []
+    monkeypatch.setattr(replica.averager, "_apply", lambda *_: applied_at.append(replica.trainer.optimizer.steps))
+    simulator.train()
+    assert applied_at[:6] == pytest.approx(range(7, 13), abs=1)
+
+
+def test_measured_traffic_is_what_the_formats_give(text):
+    manifest, conditions = micro(**QUICK, boundary__rank=8, boundary__codec="int8"), Conditions(replicas=2)
+    result = measure(text.simulator(manifest, conditions))
+    ids, mean, coordinates = 33 / 32, 2 * 8 / 128, 8 + 2
+    assert result.boundary_bytes == pytest.approx(ids + mean + 2 * coordinates)
+    assert result.round_share == pytest.approx(1 / 21, rel=0.03)
+    assert measure(text.simulator(manifest, replace(conditions, replicas=1))).averaging_bytes == 0
