@@ -1,0 +1,59 @@
+"""The same maths on a GPU as on the CPU."""
+
+import numpy as np
+import pytest
+import torch
+
+from protocol.codec import decode, encode
+from protocol.compute import CPU, Compute
+from protocol.payloads import Payloads
+from protocol.replica import Replica
+from tests.support import micro
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+CUDA = torch.device("cuda")
+TOKENS = np.random.default_rng(0).integers(256, size=(4, 33))
+
+
+def losses(manifest, compute):
+    """Of a few steps through two stages, with their payloads in between."""
+    first, last = (Replica(manifest, stage, compute, stage).trainer for stage in range(2))
+    payloads, found = Payloads(manifest, compute.device, 0), []
+    for _ in range(5):
+        sent = first.forward(None, TOKENS)
+        tokens, z = payloads.unpack_forward(payloads.pack_forward(TOKENS, sent.output.detach()))
+        ended = last.forward(z, tokens)
+        first.backward(sent, payloads.unpack_gradient(payloads.pack_gradient(last.backward(ended, None))))
+        first.step()
+        last.step()
+        found.append(ended.output.item())
+    return found
+
+
+@pytest.mark.parametrize("kind", ["learned", "subspace", "dense"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_training_follows_the_cpu(kind, dtype):
+    manifest = micro(boundary__kind=kind, boundary__codec="int8")
+    assert losses(manifest, Compute(CUDA, dtype)) == pytest.approx(losses(manifest, CPU), rel=0.02)
+
+
+@pytest.mark.parametrize("codec", ["fp32", "bf16", "int8", "int4"])
+def test_what_a_gpu_encodes_a_cpu_decodes(codec):
+    values = torch.randn(16, 9, generator=torch.Generator().manual_seed(0))
+    decoded = decode(codec, encode(codec, values.to(CUDA), torch.Generator(CUDA).manual_seed(0)), 16, 9)
+    assert (decoded - values).abs().max() <= 1.01 * values.abs().max() / 7
+
+
+def test_a_gpu_and_a_cpu_average_with_each_other():
+    manifest = micro(averaging__parts=1, averaging__codec="fp32")
+    replicas = {"gpu": Replica(manifest, 0, Compute(CUDA, torch.bfloat16), 0), "cpu": Replica(manifest, 0, CPU, 1)}
+    expected = replicas["cpu"].trainer.weights + 1
+    replicas["gpu"].trainer.weights += 2
+    replicas["gpu"].averager.set_partners(["cpu"])
+    replicas["gpu"].averager.stepped(1.0)
+    for name in ("gpu", "cpu", "gpu"):
+        for lane, peer, frame in replicas[name].take_frames():
+            replicas[peer].receive(lane, name, frame, 1.0)
+    for replica in replicas.values():
+        torch.testing.assert_close(replica.trainer.weights.cpu(), expected)
