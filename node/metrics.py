@@ -37,8 +37,9 @@ def coordinator_metrics(status: Status) -> Iterator[Metric]:
         if peer.state not in GONE
     ]
     yield _gauge("run_info", "The run and its phase", [({"run": status.run, "phase": status.phase}, 1)])
-    yield _counter("tokens", "Tokens trained", [({}, status.tokens)])
-    yield _counter("dropped_tokens", "Tokens started but never trained", [({}, status.tokens_dropped)])
+    yield _counter("tokens", "Tokens trained, rewound ones included", [({}, status.tokens + status.tokens_rewound)])
+    yield _gauge("progress_tokens", "Tokens that count towards the budget", [({}, status.tokens)])
+    yield _counter("dropped_tokens", "Tokens that were started, and do not count", [({}, status.tokens_dropped)])
     yield _gauge("budget_tokens", "The run ends at this many tokens", [({}, status.budget)])
     yield _gauge("loss", "Recent training loss in nats per token", [({}, status.loss)])
     yield _gauge("heldout_loss", "The last held-out loss in nats per token", [({}, status.val_loss)])

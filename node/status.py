@@ -38,6 +38,8 @@ class Status(Document):
     tokens: int = 0
     tokens_leased: int = 0
     tokens_dropped: int = 0
+    tokens_rewound: int = 0
+    """Those of the dropped tokens that were trained, until a stage went back to older weights."""
     tokens_returned: int = 0
     tokens_open: int = 0
     tokens_per_s: float = 0.0

@@ -26,6 +26,8 @@ class Ledger:
     trained: int = 0
     dropped: int = 0
     returned: int = 0
+    rewound: int = 0
+    """Trained samples whose updates a stage has lost. They count as dropped, so the run makes up for them."""
     next_lease: int = 0
     next_sample: int = 0
     spare: list[tuple[int, int]] = field(default_factory=list)
@@ -33,11 +35,11 @@ class Ledger:
 
     @property
     def all_trained(self) -> int:
-        return self.trained + sum(lease.trained for lease in self.open.values())
+        return self.trained + sum(lease.trained for lease in self.open.values()) - self.rewound
 
     @property
     def all_dropped(self) -> int:
-        return self.dropped + sum(lease.dropped for lease in self.open.values())
+        return self.dropped + sum(lease.dropped for lease in self.open.values()) + self.rewound
 
     def held_by(self, peer: str) -> list[int]:
         return [lease_id for lease_id, lease in self.open.items() if lease.peer == peer]
@@ -82,6 +84,9 @@ class Ledger:
             self.returned += unused
             self.spare = sorted([*self.spare, (entry.first + entry.started, unused)])
 
+    def rewind(self, to_samples: int) -> None:
+        self.rewound += max(0, self.all_trained - to_samples)
+
     def settlement(self) -> Settlement:
         counts = tuple((lease_id, lease.trained) for lease_id, lease in self.open.items())
-        return Settlement(closed=self.trained, open=counts, next_lease=self.next_lease)
+        return Settlement(closed=self.trained, open=counts, next_lease=self.next_lease, rewound=self.rewound)

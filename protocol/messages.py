@@ -171,6 +171,8 @@ class Settlement(Record):
     open: tuple[tuple[Count, Count], ...]
     """Each open lease's id, and its trained samples."""
     next_lease: Count
+    rewound: Count = 0
+    """Samples that no longer count, because a stage went back to weights from before them."""
 
 
 class Directive(Record):
@@ -215,6 +217,13 @@ class BackUp(Record):
     """I am leaving. Take a snapshot first, if the stage needs one."""
 
     kind: Literal["back_up"] = "back_up"
+
+
+class Restored(Record):
+    """My stage had no live replica, and goes on from weights that had seen only this many tokens."""
+
+    kind: Literal["restored"] = "restored"
+    run_tokens: Count
 
 
 class AskLease(Record):
@@ -316,6 +325,7 @@ Message = (
     | DialBack
     | Dialled
     | BackUp
+    | Restored
     | AskLease
     | Leased
     | GetBlob

@@ -62,7 +62,8 @@ class SampleCount:
     @property
     def trained(self) -> int:
         newer = (tally.trained - self._open.get(lease, 0) for lease, (tally, _) in self._tallies.items())
-        return self.settlement.closed + sum(self._open.values()) + sum(max(0, extra) for extra in newer)
+        settled = self.settlement.closed + sum(self._open.values()) - self.settlement.rewound
+        return settled + sum(max(0, extra) for extra in newer)
 
     def is_open(self, lease: int) -> bool:
         return lease in self._open or lease >= self.settlement.next_lease

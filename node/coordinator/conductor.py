@@ -36,15 +36,16 @@ class Conductor:
     async def run(self) -> None:
         """Goes on from the stored phase. Each step can be taken twice, so a crash anywhere does no harm."""
         state = self._state
-        if state.phase in ("waiting", "training"):
-            backups = (self._backups.keep_current(self._network, s, self._roster.training) for s in self._stages)
-            async with alongside(*backups):
-                await self._train()
-            log.info("The token budget is reached. Draining, merging and evaluating.")
-            state.phase = "draining"
-        if state.phase == "draining":
-            await self._finish()
-            state.phase = "finished"
+        while state.phase != "finished":
+            if state.phase != "draining":
+                backups = (self._backups.keep_current(self._network, s, self._roster.training) for s in self._stages)
+                async with alongside(*backups):
+                    await self._train()
+                log.info("The token budget is reached. Draining, merging and evaluating.")
+                state.phase = "draining"
+            # A stage that is restored from older weights takes the count back below the budget.
+            await first_of(self._finish(), until(lambda: state.tokens < state.manifest.tokens))
+            state.phase = "training" if state.tokens < state.manifest.tokens else "finished"
         log.info("The run is finished: %d tokens, held-out loss %.4f", state.tokens, state.val_loss or math.nan)
         await until(lambda: not self._roster.present(), _FAREWELL_S)
 

@@ -99,6 +99,9 @@ class Desk:
                 _, grant = self._roster.papers(peer)
                 assert grant is not None
                 return m.Granted(grant=grant)
+            case m.Restored():
+                self._rewind(peer, request.run_tokens)
+                return self._directive(peer)
             case m.AskLease():
                 return self._lease(peer, request)
             case m.DialBack():
@@ -140,6 +143,15 @@ class Desk:
             allowed=tuple(self._roster.allowed(peer)),
             absent=self._roster.absent(),
         )
+
+    def _rewind(self, peer: str, run_tokens: int) -> None:
+        """While the stage is empty nothing trains, so being told twice changes nothing."""
+        state, stage = self._state, self._state.peers[peer].stage
+        if stage is not None and not self._roster.training(stage) and run_tokens < state.tokens:
+            log.warning(
+                "Stage %d has lost its last %d tokens, so the run trains them again", stage, state.tokens - run_tokens
+            )
+            state.ledger.rewind(run_tokens // state.manifest.microbatch_tokens)
 
     def _lease(self, peer: str, request: m.AskLease) -> m.Leased:
         state = self._state

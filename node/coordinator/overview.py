@@ -34,6 +34,7 @@ class Overview:
             tokens=state.tokens,
             tokens_leased=ledger.leased * size,
             tokens_dropped=ledger.all_dropped * size,
+            tokens_rewound=ledger.rewound * size,
             tokens_returned=ledger.returned * size,
             tokens_open=sum(lease.samples - lease.trained - lease.dropped for lease in ledger.open.values()) * size,
             tokens_per_s=self._rate(),
@@ -93,4 +94,4 @@ class Overview:
         while len(self._counts) > 2 and self._counts[1][0] < now - 10:
             self._counts.popleft()
         since, tokens = self._counts[0]
-        return (self._state.tokens - tokens) / max(now - since, 1.0)
+        return max(0, self._state.tokens - tokens) / max(now - since, 1.0)

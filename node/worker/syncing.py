@@ -7,8 +7,9 @@ import time
 
 from node.worker.session import Session
 from protocol.layout import state_sizes
+from protocol.messages import Directive, Restored
 from protocol.snapshot import Mean, Snapshot
-from swarm.link import Refused
+from swarm.link import LINK_ERRORS, Refused
 from swarm.transfer import Download
 
 log = logging.getLogger(__name__)
@@ -49,10 +50,10 @@ async def find_weights(session: Session, stage: int) -> Snapshot | None:
         if not donors or time.monotonic() - stuck_since > _DONOR_PATIENCE_S:
             backed_up = manifest.custody == "owner" and session.control.online
             if backed_up and (snapshot := await backup.fetch([session.network.run])) is not None:
-                return _announce(session, snapshot, "the coordinator's snapshot")
+                return await _restore(session, snapshot, "the coordinator's snapshot")
             # A transfer that merely broke is no reason to go back to older weights.
             if own is not None and (backup.declined or not backed_up):
-                return _announce(session, own, "this node's checkpoint")
+                return await _restore(session, own, "this node's checkpoint")
             if session.run_tokens == 0 and session.control.online:
                 log.info("No token has been trained, so stage %d starts from the run's seed", stage)
                 return None
@@ -80,6 +81,16 @@ async def merged_weights(session: Session, stage: int, peers: tuple[str, ...], o
 
 def _donors(session: Session, stage: int) -> list[str]:
     return [member.peer for member in session.members(stage) if member.claim.state in ("training", "leaving")]
+
+
+async def _restore(session: Session, snapshot: Snapshot, source: str) -> Snapshot:
+    """The whole stage goes back to these weights, so the run's count should go back with it."""
+    _announce(session, snapshot, source)
+    try:
+        session.control.follow(await session.control.ask(Restored(run_tokens=snapshot.progress.run_tokens), Directive))
+    except LINK_ERRORS:
+        log.warning("The coordinator does not answer, so the tokens since then stay counted")
+    return snapshot
 
 
 def _announce(session: Session, snapshot: Snapshot, source: str) -> Snapshot:

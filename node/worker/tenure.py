@@ -173,9 +173,10 @@ class Tenure:
             )
 
     async def _save_now_and_then(self) -> None:
+        """The first is written at once, so that a stage can be resumed from the moment it starts."""
         while True:
-            await asyncio.sleep(self._session.manifest.checkpoint_s)
             await self._save()
+            await asyncio.sleep(self._session.manifest.checkpoint_s)
 
     async def _save(self) -> None:
         """Training pauses only for the copy. A write cannot be called off, so a later one waits for it."""

@@ -51,6 +51,18 @@ def test_a_lease_whose_answer_was_lost_is_sent_again():
     assert ledger.undelivered(EVE.peer_id, 0) is None
 
 
+def test_rewound_samples_count_as_dropped_on_every_node():
+    ledger = Ledger()
+    lease = ledger.lease(ADA.peer_id, 10)
+    signed = tally(ADA, lease, started=8, trained=8)
+    ledger.record(*check_tally(signed, run=RUN.peer_id))
+    for _ in range(2):
+        ledger.rewind(3)
+    count = SampleCount(RUN.peer_id, ledger.settlement())
+    count.add(signed)
+    assert (ledger.all_trained, ledger.all_dropped, count.trained) == (3, 5, 3)
+
+
 def test_a_tally_is_capped_by_its_own_lease():
     lease = Ledger().lease(ADA.peer_id, 10)
     self_issued = EVE.sign(Tally(lease=EVE.sign(lease.model_copy(update={"peer": EVE.peer_id}))))

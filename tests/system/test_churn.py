@@ -40,7 +40,7 @@ def test_training_goes_on_as_workers_join_freeze_die_and_leave(start_run):
     assert leaver.stop() == 0
     cluster.wait(lambda: cluster.peer(leaver).state == "left", "the goodbye")
     cluster.wait_for_tokens()
-    assert len(list(leaver.folder.glob("runs/*/checkpoints/stage-0/*.safetensors"))) == 1
+    assert len(list(leaver.folder.glob("runs/*/checkpoints/stage-0/*.safetensors"))) == 2
     status = cluster.status()
     assert status.tokens_dropped == 0 and status.tokens_returned > 0
     for worker in cluster.of_stage(0):
@@ -155,3 +155,17 @@ def test_a_node_moves_to_the_bottleneck(start_run):
     (mover,) = [daemon for daemon in cluster.daemons if "Moving to stage 0" in daemon.log]
     cluster.wait_for_work(mover)
     assert len(cluster.of_stage(1)) == 1
+
+
+def test_a_stage_that_goes_back_to_old_weights_takes_the_count_with_it(start_run):
+    cluster = start_run(stages=1, custody="sealed", checkpoint_s=3600, tokens=60_000)
+    cluster.coordinator()
+    worker = cluster.worker("--max-speed", "10000")
+    cluster.wait(lambda: cluster.status().tokens > 35_000, "more than averaging would mend")
+    worker.kill()
+    worker.start()
+
+    status = cluster.wait_for_end()
+    assert status.tokens_rewound > 33_000
+    assert worker.process.wait(60) == 0 and "Thank you for the" in worker.log
+    assert int(re.findall(r"Thank you for the ([0-9,]+)", worker.log)[0].replace(",", "")) > 58_000
