@@ -154,6 +154,10 @@ class Manifest(Statement):
         """The most steps that `stage` may take between a microbatch's forward and backward pass."""
         return min(self.pipeline.staleness, self.stages - 1 - stage)
 
+    def beta1_of(self, stage: int) -> float:
+        """Without stashing, earlier stages keep more momentum (arXiv 2505.01099)."""
+        return self.optimizer.beta1 if self.pipeline.stash else 0.9 + 0.09 * (self.stages - 1 - stage) / self.stages
+
     def window_of(self, stage: int) -> int:
         """The most microbatches that a node of `stage` keeps between their forward and backward pass."""
         staleness = self.staleness_of(stage)

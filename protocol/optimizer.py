@@ -54,7 +54,7 @@ def orthogonalize(matrix: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalize(matrix.T, dtype).T
     a, b, c = _NEWTON_SCHULZ
-    x = matrix / matrix.norm().clamp(min=1e-20)
+    x: Tensor = matrix / matrix.norm().clamp(min=1e-20)
     if dtype is not torch.float32 or x.shape[1] < 2 * x.shape[0]:
         x = x.to(dtype).contiguous()
         for _ in range(_ITERATIONS):
@@ -69,6 +69,7 @@ def orthogonalize(matrix: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         product = factor if product is None else factor @ product
         if remaining:
             gram = factor @ gram @ factor
+    assert product is not None
     return product @ x
 
 
@@ -76,10 +77,7 @@ class Optimizer:
     def __init__(self, manifest: Manifest, stage: int, params: Sequence[Param], compute: Compute) -> None:
         self._dtype, device = compute.dtype, compute.device
         self._manifest, self._config, self._params = manifest, manifest.optimizer, params
-        self._staleness = manifest.staleness_of(stage)
-        self._beta1 = self._config.beta1
-        if not manifest.pipeline.stash:
-            self._beta1 = 0.9 + 0.09 * (manifest.stages - 1 - stage) / manifest.stages
+        self._staleness, self._beta1 = manifest.staleness_of(stage), manifest.beta1_of(stage)
         moments = [moment_of(manifest, param) for param in params]
         self.momentum = torch.zeros(sum(param.size for param in params), device=device)
         self.variance = torch.zeros(sum(moment.size for moment in moments), device=device)

@@ -134,10 +134,13 @@ LIMITS = [
     _limit("limit_parts_1", "1 part, delay of 50", {"averaging.parts": 1}, 50),
     _limit("limit_parts_4", "4 parts, delay of 50", {"averaging.parts": 4}, 50),
     _limit("limit_delay_50", "Delay of 50", {}, 50),
+    _limit("limit_delta_50", "Delay of 50, `delta`", {"averaging.correction": "delta"}, 50),
     _limit("limit_delay_200", "Delay of 200", {"averaging.max_delay_steps": 256}, 200),
     _limit("limit_rare_84", "A part is averaged every 84 steps", {"averaging.rounds_per_step": 0.25}),
     _limit("limit_rare_420", "A part is averaged every 420 steps", {"averaging.rounds_per_step": 0.05}),
     _limit("limit_momentum", "Momentum 0.99", {"optimizer.momentum": 0.99}),
+    _limit("limit_beta2", "β₂ = 0.5", {"optimizer.beta2": 0.5}),
+    _limit("limit_decay", "Weight decay 10", {"optimizer.weight_decay": 10.0}),
     _limit("limit_lr_01", "Learning rate 0.1", {"optimizer.lr": 0.1}),
     _limit("limit_lr_1", "Learning rate 1", {"optimizer.lr": 1.0}),
 ]

@@ -26,7 +26,7 @@ Settings = Mapping[str, Any]
 
 CURVE_POINTS = 30
 _PROBE_STEPS = 3
-_TRAINING_KEYS = {"seed", "tokens", "stages", "eval_tokens", "model", "boundary", "pipeline", "optimizer", "averaging"}
+_TRAINING_KEYS = {"seed", "tokens", "stages", "eval_tokens", "model", "boundary", "pipeline", "optimizer"}
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,8 @@ class Trials:
 
     def run(self, settings: Settings, conditions: Conditions) -> Result:
         manifest, conditions = self.manifest(settings), replace(conditions, compute=self._compute)
-        key = f"{manifest.model_dump_json(include=_TRAINING_KEYS)} {manifest.data.index} {conditions}"
+        sections = _TRAINING_KEYS | ({"averaging"} if conditions.replicas > 1 else set())
+        key = f"{manifest.model_dump_json(include=sections)} {manifest.data.index} {conditions}"
         if key not in self._results:
             self._results[key] = self._load_or_measure(key, manifest, conditions)
         return self._results[key]
