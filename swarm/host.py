@@ -178,7 +178,9 @@ async def start_host(config: HostConfig) -> AsyncIterator[Host]:
             def _make_process_args(*args: Any, **flags: Any) -> list[str]:
                 flags |= {"relayService": config.relay, "relayMaxReservations": 1024, "relayMaxCircuits": 64}
                 flags["relayDataLimit"] = config.circuit_bytes
-                return tethered(P2P._make_process_args(*args, **flags), signal.SIGKILL)
+                # On one thread, the right one of p2pd's two relay services nearly always wins; see `start_peer`.
+                one_thread = ["/usr/bin/env", "GOMAXPROCS=1"] if config.relay else []
+                return tethered([*one_thread, *P2P._make_process_args(*args, **flags)], signal.SIGKILL)
 
         try:
             daemon = await Daemon.create(

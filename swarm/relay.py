@@ -6,7 +6,7 @@ import secrets
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 from protocol.identity import Identity
@@ -24,7 +24,7 @@ _RESERVE = bytes([2, 0x08, 0x00])
 _STATUS_OK = 100
 _MULTISTREAM = b"\x13/multistream/1.0.0\n"
 _RENEW_S = 20.0
-_RELAY_STARTS = 30
+_RELAY_STARTS = 20
 
 
 async def dial_back(observed: str, port: int) -> tuple[str, ...]:
@@ -72,22 +72,24 @@ async def start_peer(config: HostConfig) -> AsyncIterator[Host]:
     p2pd starts two relay services, and either may win: one with the limits that it was given, and one that cuts a
     circuit after 128 KiB. Only another peer can tell which did.
     """
-    async with AsyncExitStack() as stack:
-        host = await stack.enter_async_context(start_host(config))
-        if config.relay:
-            with tempfile.TemporaryDirectory() as folder:
-                key = Path(folder, "key")
-                await asyncio.to_thread(key.write_bytes, Identity(secrets.token_bytes(32)).to_bytes())
-                async with start_host(HostConfig(key, Address("ip4", "127.0.0.1", 0))) as inspector:
-                    for _ in range(_RELAY_STARTS):
-                        with suppress(OSError):
-                            if await reserve(inspector, host.peer_id, host.bound) == config.circuit_bytes:
-                                break
-                        await stack.aclose()
-                        host = await stack.enter_async_context(start_host(config))
-                    else:
-                        log.warning("The relay cuts its circuits early. Nodes behind a router will be slow.")
-        yield host
+    for starts_left in reversed(range(_RELAY_STARTS)):
+        async with start_host(config) as host:
+            if config.relay and await _granted_bytes(host) != config.circuit_bytes:
+                if starts_left:
+                    continue
+                log.warning("The relay cuts its circuits early. Nodes behind a router will be slow.")
+            yield host
+            return
+
+
+async def _granted_bytes(relay: Host) -> int | None:
+    with tempfile.TemporaryDirectory() as folder:
+        key = Path(folder, "key")
+        await asyncio.to_thread(key.write_bytes, Identity(secrets.token_bytes(32)).to_bytes())
+        async with start_host(HostConfig(key, Address("ip4", "127.0.0.1", 0))) as inspector:
+            with suppress(OSError):
+                return await reserve(inspector, relay.peer_id, relay.bound)
+    return None
 
 
 class Reservations:

@@ -33,7 +33,8 @@ from swarm.relay import Reservations
 
 log = logging.getLogger(__name__)
 
-_FIRST_TRY_S = 6.0
+_FIRST_TRY_S = 13.0
+"""Enough for a coordinator that is restarting, and for three dials: libp2p waits 5 s and more after a failed one."""
 _REMEMBERED_PEERS = 32
 _REMEMBER_S = 5.0
 
