@@ -5,6 +5,7 @@ import logging
 import random
 import time
 
+from node.lifecycle import until
 from node.worker.session import Session
 from protocol.layout import state_sizes
 from protocol.messages import Directive, Restored
@@ -18,6 +19,7 @@ _RECENT_STEPS = 64
 """Averaging closes a gap this small, so it is not worth a download."""
 
 _DONOR_PATIENCE_S = 10.0
+_COORDINATOR_PATIENCE_S = 30.0
 
 
 async def find_weights(session: Session, stage: int) -> Snapshot | None:
@@ -35,7 +37,8 @@ async def find_weights(session: Session, stage: int) -> Snapshot | None:
     backup = Download(session.network, stage, state_sizes(manifest, stage), newer_than=newer_than)
     stuck_since = time.monotonic()
     while True:
-        if own is None and session.run_tokens == 0 and session.control.directive.phase == "waiting":
+        untrained = session.run_tokens == 0 and session.control.online
+        if own is None and untrained and session.control.directive.phase == "waiting":
             log.info("The run has not begun, so stage %d starts from the run's seed", stage)
             return None
         if not (donors := _donors(session, stage)):
@@ -48,6 +51,8 @@ async def find_weights(session: Session, stage: int) -> Snapshot | None:
                 return _announce(session, snapshot, f"{len(download.chunks_from)} of its replicas")
             stuck_since = time.monotonic() if download.share_done > done_before else stuck_since
         if not donors or time.monotonic() - stuck_since > _DONOR_PATIENCE_S:
+            # After a power cut it may be only moments behind us, with newer weights and the count to take back.
+            await until(lambda: session.control.online, _COORDINATOR_PATIENCE_S)
             backed_up = manifest.custody == "owner" and session.control.online
             if backed_up and (snapshot := await backup.fetch([session.network.run])) is not None:
                 return await _restore(session, snapshot, "the coordinator's snapshot")
