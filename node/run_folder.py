@@ -20,6 +20,12 @@ from protocol.identity import Identity
 from protocol.manifest import Manifest
 from protocol.presets import configure, flatten, manifest_from
 
+FIXED_KEYS = re.compile(
+    r"format|protocol|seed|stages|custody|model\..*|data\..*"
+    r"|boundary\.(kind|rank|anchor_rank)|optimizer\.kind|pipeline\.microbatch_rows"
+)
+"""Weights, sample ids and what volunteers were promised about custody all rest on these."""
+
 
 @dataclass(frozen=True)
 class RunSpec:
@@ -55,7 +61,10 @@ class RunFolder:
         self._require()
         text = read_text(self.manifest_file)
         try:
-            manifest = manifest_from(flatten(tomllib.loads(text)))
+            values = flatten(tomllib.loads(text))
+            if missing := [key for key in ("format", "data.index") if key not in values]:
+                raise SwarmError(f"The key {missing[0]} is missing, so the file is incomplete. Restore it.")
+            manifest = manifest_from(values)
             stability.check(manifest)
         except tomllib.TOMLDecodeError as error:
             raise SwarmError(f"{self.manifest_file} is not valid TOML: {error}. Correct that line.") from None
@@ -122,16 +131,10 @@ class RunFolder:
             raise SwarmError(f"{self.path} holds no run. Create one with `swarm init`, or check the path.")
 
 
-_FIXED = re.compile(
-    r"seed|stages|custody|model\..*|data\..*|boundary\.(kind|rank|anchor_rank)|optimizer\.kind|pipeline\.microbatch_rows"
-)
-
-
 def check_change(before: Manifest, after: Manifest) -> None:
-    """Weights, sample ids and what volunteers were promised about custody all rest on these keys."""
     old, new = flatten(before.model_dump()), flatten(after.model_dump())
     for key, value in old.items():
-        if new[key] != value and _FIXED.fullmatch(key):
+        if new[key] != value and FIXED_KEYS.fullmatch(key):
             raise SwarmError(
                 f"{key} cannot change once a run has started. Set it back to {value!r}, or start a new run."
             )

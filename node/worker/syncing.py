@@ -15,7 +15,7 @@ from swarm.transfer import Download
 
 log = logging.getLogger(__name__)
 
-_RECENT_STEPS = 64
+_RECENT_STEPS = 16
 """Averaging closes a gap this small, so it is not worth a download."""
 
 _DONOR_PATIENCE_S = 10.0

@@ -105,6 +105,7 @@ def test_a_manifest_saved_on_windows_reads_the_same(run, encoding):
     ("old", "new", "phrase"),
     [
         ("stages =", "stagse =", "Did you mean stages"),
+        ("format = 1", "", "incomplete"),
         ("stages = 4", "stages 4", "line"),
         ("protocol = 1", "protocol = 2", "Install"),
     ],

@@ -158,14 +158,14 @@ def test_a_node_moves_to_the_bottleneck(start_run):
 
 
 def test_a_stage_that_goes_back_to_old_weights_takes_the_count_with_it(start_run):
-    cluster = start_run(stages=1, custody="sealed", checkpoint_s=3600, tokens=60_000)
+    cluster = start_run(stages=1, custody="sealed", checkpoint_s=3600, tokens=40_000)
     cluster.coordinator()
     worker = cluster.worker("--max-speed", "10000")
-    cluster.wait(lambda: cluster.status().tokens > 35_000, "more than averaging would mend")
+    cluster.wait(lambda: cluster.status().tokens > 15_000, "more than averaging would mend")
     worker.kill()
     worker.start()
 
     status = cluster.wait_for_end()
-    assert status.tokens_rewound > 33_000
+    assert status.tokens_rewound > 14_000
     assert worker.process.wait(60) == 0 and "Thank you for the" in worker.log
-    assert int(re.findall(r"Thank you for the ([0-9,]+)", worker.log)[0].replace(",", "")) > 58_000
+    assert int(re.findall(r"Thank you for the ([0-9,]+)", worker.log)[0].replace(",", "")) > 38_000

@@ -121,7 +121,8 @@ def test_ctrl_c_saves_and_stops_everything_and_the_run_resumes(tmp_path):
 
     resumed = run_local(run.path, "--tokens", stopped.tokens + 10_000)
     assert resumed["val_loss"] < stopped.loss
-    assert all("from this node's checkpoint" in log.read_text() for log in run.path.glob("logs/local-*.log"))
+    for log in run.path.glob("logs/local-*.log"):
+        assert (log.read_text().count("from the run's seed"), log.read_text().count("goes on from")) == (1, 1)
 
 
 def test_killing_any_one_process_leaves_no_orphan(tmp_path):

@@ -1,0 +1,44 @@
+"""The reference pages say what the code does."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from node.metrics import coordinator_metrics, worker_metrics
+from node.run_folder import FIXED_KEYS
+from node.status import Status
+from node.worker.standing import Standing
+from protocol.manifest import Manifest
+from protocol.presets import flatten
+from swarm.traffic import Traffic
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_manifest_page_has_every_key_with_its_default():
+    rows = re.findall(r"^\| `([a-z_0-9.]+)` \| `(.+?)` \| (yes)? ?\|", (ROOT / "docs/manifest.md").read_text(), re.M)
+    defaults = flatten(Manifest().model_dump())
+    settable = {key: value for key, value in defaults.items() if key == "data.tokenizer" or not key.startswith("data.")}
+    assert {key: json.loads(default) for key, default, _ in rows} == settable
+    assert {key for key, _, fixed in rows if fixed} == set(filter(FIXED_KEYS.fullmatch, settable))
+
+
+def test_the_metrics_page_has_every_metric():
+    page = (ROOT / "docs/metrics.md").read_text()
+    status = Status(run="run", name="run", phase="training", budget=1)
+    for metric in [*worker_metrics(Standing(Traffic()).report(), 0), *coordinator_metrics(status)]:
+        suffix = re.sub("^swarm_(worker|peer)_", "", metric.name)
+        assert f"`{metric.name}" in page or f"`{suffix}_total" in page
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_between_pages_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.+)$", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
