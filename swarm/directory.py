@@ -90,11 +90,11 @@ class Directory:
             async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
                 await self._dht.store(_key(self._network.run, me.stage), me.peer, claim.pack(), me.claim.expires)
 
-    async def refresh(self, stages: Iterable[int]) -> None:
+    async def refresh(self, stages: Iterable[int], *, quick: bool = False) -> None:
         keys = [_key(self._network.run, stage) for stage in stages if 0 <= stage < self._stages]
         with suppress(TimeoutError):
             async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
-                for value in await self._dht.fetch(keys):
+                for value in await self._dht.fetch(keys, quick=quick):
                     with suppress(BadFrame):
                         self.add(Signed.unpack(value))
 

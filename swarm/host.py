@@ -106,9 +106,9 @@ class Dht:
     async def store(self, key: str, subkey: str, value: bytes, expires: float) -> bool:
         return bool(await self._node.store(key, value, expires, subkey=subkey))
 
-    async def fetch(self, keys: Sequence[str]) -> list[bytes]:
-        """The values of every subkey under these keys."""
-        found = await self._node.get_many(keys, sufficient_expiration_time=float("inf"))
+    async def fetch(self, keys: Sequence[str], *, quick: bool = False) -> list[bytes]:
+        """The values of every subkey under these keys. `quick` takes the first answer, and waits for no frozen peer."""
+        found = await self._node.get_many(keys, sufficient_expiration_time=None if quick else float("inf"))
         return [entry.value for result in found.values() if result is not None for entry in result.value.values()]
 
 

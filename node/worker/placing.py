@@ -31,11 +31,13 @@ class Placer:
 
     async def take_stage(self) -> int:
         """A node that held a stage before goes back to it, since it has the weights."""
-        session = self._session
+        session, first_look = self._session, True
         while True:
             if (stage := session.granted_stage) is not None and stage in self._fitting:
                 return stage
-            await session.directory.refresh(self._stages)
+            # A quick look may miss a claim, and then the coordinator has us look again.
+            await session.directory.refresh(self._stages, quick=first_look)
+            first_look = False
             if not (allowed := self._allowed()):
                 session.standing.say("Waiting: no stage that fits this machine is open to this invite.")
             elif await self._ask_for(choose_stage(session.members(), self._costs, allowed)):
