@@ -45,9 +45,9 @@ _SOLO_RATE = _rates(0.014)
 """The dense baseline's best. Averaging shortens steps, so the default is higher than suits one replica."""
 
 _SHORT = {"tokens": 200_000}
-_DEEP = {"tokens": 200_000, "model.width": 64, "model.layers": 16}
+_DEEP = {"tokens": 100_000, "eval_tokens": 16_384, "model.width": 64, "model.layers": 16}
 _WIDE = {"tokens": 150_000, "eval_tokens": 32_768, "model.width": 512, "model.heads": 8, "model.kv_heads": 8}
-_GPT2 = {"tokens": 100_000, "eval_tokens": 16_384, "data.tokenizer": "openai-community/gpt2"}
+_GPT2 = {"tokens": 65_536, "eval_tokens": 8192, "data.tokenizer": "openai-community/gpt2"}
 _SMALL = {"tokens": 300_000, "stages": 2, "model.width": 32, "model.layers": 2, **_batch(GLOBAL_BATCH // 2, 1)}
 _STALE = {**_SMALL, "tokens": 100_000, "stages": 16, "model.layers": 16}
 
