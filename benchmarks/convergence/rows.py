@@ -112,7 +112,10 @@ REPLICAS = _beside(
     ],
 )
 DEPTH = _beside(
-    "stages", _DEEP, (0.01, 0.02, 0.04), [Row(f"stages_{n}", f"{n} stages", {"stages": n}, SWARM) for n in (4, 8, 16)]
+    "stages",
+    _DEEP,
+    (0.01, 0.02, 0.04, 0.08),
+    [Row(f"stages_{n}", f"{n} stages", {"stages": n}, SWARM) for n in (4, 8, 16)],
 )
 WIDE = _beside(
     "wide", _WIDE, (0.007,), [Row("wide", "Everything on, rank 14", {"boundary.rank": 14, "optimizer.lr": 0.01}, SWARM)]
