@@ -18,6 +18,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "small": {
         "tokens": 100_000_000,
         "stages": 4,
+        "checkpoint_s": 600.0,
         "model.width": 512,
         "model.layers": 8,
         "model.heads": 8,
@@ -101,7 +102,7 @@ def configure(preset: str, changes: Mapping[str, Any]) -> Manifest:
 def manifest_from(values: Mapping[str, Any]) -> Manifest:
     """From dotted keys. Those left out take their defaults."""
     for key, ours in (("format", MANIFEST_FORMAT), ("protocol", PROTOCOL_VERSION)):
-        if values.get(key, ours) != ours:
+        if isinstance(values.get(key), int) and values[key] != ours:
             raise SwarmError(
                 f"The manifest has {key} version {values[key]!r}, and this swarm-train has {ours}. "
                 "Install the version that made the run."
