@@ -16,6 +16,7 @@ from urllib.request import urlopen
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.forks import Fork, ForkServer
 from node.invites import IssuedInvite, issue_invite
 from node.run_folder import RunFolder, RunSpec
 from node.status import PeerStatus, Status, read_status
@@ -48,7 +49,8 @@ class Daemon:
     folder: Path
     log_file: Path
     machine: Machine = LOOPBACK
-    process: subprocess.Popen[bytes] = field(init=False)
+    forks: ForkServer | None = None
+    process: subprocess.Popen[bytes] | Fork = field(init=False)
     started_at: float = field(init=False)
 
     def __post_init__(self) -> None:
@@ -57,6 +59,9 @@ class Daemon:
     def start(self) -> None:
         self.started_at = time.monotonic()
         with self.log_file.open("ab") as log:
+            if self.forks is not None and (fork := self.forks.start(self.argv, log, log)):
+                self.process = fork
+                return
             argv = tethered(["/usr/bin/env", *self.argv], signal.SIGKILL)
             self.process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=ENVIRONMENT)
 
@@ -104,7 +109,11 @@ class Daemon:
 
 
 class Cluster:
-    def __init__(self, root: Path, changes: Mapping[str, object], data: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, root: Path, changes: Mapping[str, object], data: Sequence[Path] = (), *, forks: ForkServer | None = None
+    ) -> None:
+        """With `forks`, daemons skip their imports, so their start-up time and memory are not a volunteer's."""
+        self._forks = forks
         self.root, self.folder = root, RunFolder(root / "run")
         self.manifest = self.folder.create(RunSpec("tiny", changes, data))
         self.daemons: list[Daemon] = []
@@ -159,7 +168,7 @@ class Cluster:
     def _start(self, name: str, folder: Path, arguments: list[str], machine: Machine) -> Daemon:
         network = ["--listen", f"/ip4/{machine.ip}/tcp/0", "--http", "127.0.0.1:0"]
         argv = [*machine.prefix, *machine.command, *arguments[:2], *network, *arguments[2:]]
-        self.daemons.append(Daemon(argv, folder, self.root / f"{name}.log", machine))
+        self.daemons.append(Daemon(argv, folder, self.root / f"{name}.log", machine, self._forks))
         return self.daemons[-1]
 
 

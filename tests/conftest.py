@@ -2,7 +2,8 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from benchmarks.cluster import still_running
+from benchmarks.cluster import ENVIRONMENT, still_running
+from benchmarks.forks import ForkServer
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -15,6 +16,12 @@ def one_thread():
     import torch
 
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def forks():
+    with ForkServer(ENVIRONMENT) as server:
+        yield server
 
 
 @pytest.fixture(autouse=True)

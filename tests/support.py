@@ -5,6 +5,7 @@ import hashlib
 import os
 import subprocess
 import sys
+import tempfile
 import time
 
 import pytest
@@ -96,6 +97,20 @@ def patched(setup):
 def swarm(*arguments, command=SWARM, env=None, **options):
     argv = [*command, *map(str, arguments)]
     return subprocess.run(argv, capture_output=True, text=True, env=ENVIRONMENT | (env or {}), timeout=240, **options)
+
+
+def forked_swarm(forks, *arguments, command=SWARM):
+    """As `swarm`, without the seconds that a daemon's command spends on imports."""
+    argv = [*command, *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = forks.start(argv, stdout, stderr)
+        try:
+            code = process.wait(240)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(argv, code, stdout.read(), stderr.read())
 
 
 def assert_one_clear_line(result, *phrases):

@@ -38,13 +38,13 @@ class WatchedCluster(Cluster):
 
 
 @pytest.fixture
-def start_run(tmp_path):
+def start_run(tmp_path, forks):
     with ExitStack() as stack:
         clusters = []
 
         def start(**changes):
             settings = MICRO | {"tokens": 10**7} | {key.replace("__", "."): value for key, value in changes.items()}
-            clusters.append(stack.enter_context(WatchedCluster(tmp_path, settings)))
+            clusters.append(stack.enter_context(WatchedCluster(tmp_path, settings, forks=forks)))
             return clusters[-1]
 
         yield start

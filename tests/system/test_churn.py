@@ -6,7 +6,7 @@ import signal
 from benchmarks.cluster import Machine
 from node.checkpoints import CheckpointStore
 from protocol.layout import memory_bytes
-from tests.support import patched, swarm
+from tests.support import forked_swarm, patched
 
 
 def test_training_goes_on_as_workers_join_freeze_die_and_leave(start_run):
@@ -88,7 +88,7 @@ def test_status_says_when_the_custody_limit_keeps_a_stage_empty(start_run):
     assert (cluster.status().phase, len(cluster.of_stage(1))) == ("training", 1)
 
 
-def test_sealed_weights_are_never_drawn_again(start_run):
+def test_sealed_weights_are_never_drawn_again(start_run, forks):
     cluster = start_run(custody="sealed", checkpoint_s=1)
     cluster.coordinator()
     cluster.workers(2)
@@ -99,7 +99,7 @@ def test_sealed_weights_are_never_drawn_again(start_run):
 
     needs = [memory_bytes(cluster.manifest, stage) for stage in range(2)]
     smaller = ["join", "--dir", holder.folder, "--listen", "/ip4/127.0.0.1/tcp/0", "--max-memory", min(needs)]
-    assert "only copy of stage" in swarm(*smaller).stderr
+    assert "only copy of stage" in forked_swarm(forks, *smaller).stderr
 
     for checkpoint in holder.folder.glob("runs/*/checkpoints"):
         checkpoint.rename(holder.folder / "hidden")

@@ -10,11 +10,15 @@ import pytest
 from node.invites import CoordinatorAddresses
 from node.stored import load
 from protocol.invite import Invite
-from tests.support import assert_one_clear_line, patched, require, swarm
+from tests.support import assert_one_clear_line, forked_swarm, patched, require, swarm
 
 
-def join(invite, folder, *options, **how):
-    return swarm("join", invite, "--dir", folder, "--listen", "/ip4/127.0.0.1/tcp/0", *options, **how)
+@pytest.fixture
+def join(forks):
+    def run(invite, folder, *options, **how):
+        return forked_swarm(forks, "join", invite, "--dir", folder, "--listen", "/ip4/127.0.0.1/tcp/0", *options, **how)
+
+    return run
 
 
 @pytest.fixture
@@ -24,7 +28,7 @@ def live(start_run):
     return cluster
 
 
-def test_bad_invites(live, tmp_path):
+def test_bad_invites(live, join, tmp_path):
     expired = swarm("invite", live.folder.path, "--expires", "0s").stdout
     assert_one_clear_line(join(expired, tmp_path / "a"), "expired", "Ask the coordinator for a new one")
 
@@ -33,7 +37,7 @@ def test_bad_invites(live, tmp_path):
     assert live.status().peers == []
 
 
-def test_a_mismatched_version_a_skewed_clock_and_too_little_memory(live, tmp_path):
+def test_a_mismatched_version_a_skewed_clock_and_too_little_memory(live, join, tmp_path):
     invite = live.invite("ada")
     newer = patched("import protocol.manifest; protocol.manifest.PROTOCOL_VERSION = 2")
     assert_one_clear_line(join(invite, tmp_path / "a", command=newer), "version 1", "speaks 2", "Install")
@@ -46,7 +50,7 @@ def test_a_mismatched_version_a_skewed_clock_and_too_little_memory(live, tmp_pat
     assert_one_clear_line(join(invite, tmp_path / "a", "--max-memory", "1MB"), "needs about", "--max-memory")
 
 
-def test_a_copied_identity_is_refused_and_the_original_trains_on(live, tmp_path):
+def test_a_copied_identity_is_refused_and_the_original_trains_on(live, join, forks, tmp_path):
     (worker,) = live.workers(1)
     assert_one_clear_line(join(live.invite("b"), worker.folder), "Another node is running", "--dir")
 
@@ -54,7 +58,7 @@ def test_a_copied_identity_is_refused_and_the_original_trains_on(live, tmp_path)
     copy.mkdir()
     for name in ("identity.key", "invite"):
         shutil.copy(worker.folder / name, copy)
-    result = swarm("join", "--dir", copy, "--listen", "/ip4/127.0.0.1/tcp/0")
+    result = forked_swarm(forks, "join", "--dir", copy, "--listen", "/ip4/127.0.0.1/tcp/0")
     assert_one_clear_line(result, "has this identity", "new --dir")
     live.wait_for_work(worker)
 
@@ -71,7 +75,7 @@ def test_an_unreachable_coordinator(start_run, tmp_path):
     assert_one_clear_line(result, f"Cannot reach the coordinator at {address}", "port is open")
 
 
-def test_ports_and_folders_in_use(live, tmp_path):
+def test_ports_and_folders_in_use(live, join, tmp_path):
     known = load(CoordinatorAddresses, live.folder.addresses_file)
     invite = live.invite("ada")
     taken = swarm("join", invite, "--dir", tmp_path / "a", "--listen", known.addresses[0])

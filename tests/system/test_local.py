@@ -94,14 +94,20 @@ def test_four_workers_train_to_the_budget_and_end_with_one_model(tmp_path):
     ],
     ids=["subspace-nadam-delta", "dense-without-stashing", "one-stage-adamw-none"],
 )
-def test_the_papers_forms_train_in_the_real_daemon(tmp_path, changes):
-    changes = MICRO | {"custody": "sealed"} | changes
+def test_the_papers_forms_train_in_the_real_daemon(start_run, changes):
+    changes = {"custody": "sealed", "tokens": 50_000} | changes
     replicas = changes.pop("replicas", 1)
-    result = run_local(tmp_path / "run", *as_settings(changes), "--replicas", replicas, "--tokens", 50_000)
+    cluster = start_run(**changes)
+    workers = replicas * cluster.manifest.stages
+    cluster.coordinator("--wait-for", str(workers))
+    for _ in range(workers):
+        cluster.worker()
 
-    assert result["val_loss"] < 0.7 * UNTRAINED_LOSS
-    assert (result["averaging_rounds"] > 0) == (replicas > 1)
-    assert not list((tmp_path / "run").glob("snapshots/*/*")), "under sealed custody the owner never holds weights"
+    assert [daemon.process.wait(120) for daemon in cluster.daemons] == [0] * (1 + workers)
+    status = cluster.status()
+    assert status.val_loss < 0.7 * UNTRAINED_LOSS
+    assert (status.averaging_rounds > 0) == (replicas > 1)
+    assert not list(cluster.folder.snapshots.glob("*/*")), "under sealed custody the owner never holds weights"
 
 
 def test_ctrl_c_saves_and_stops_everything_and_the_run_resumes(tmp_path):
