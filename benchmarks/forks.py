@@ -95,7 +95,7 @@ class ForkServer:
         with theirs:
             # By path, because `benchmarks` is not installed.
             argv = tethered([sys.executable, "-P", __file__], signal.SIGKILL)
-            self._process = subprocess.Popen(argv, stdin=theirs, env=self._environment)
+            self._process = subprocess.Popen(argv, stdin=theirs.fileno(), env=self._environment)
         return self
 
     def __exit__(self, *_: object) -> None:

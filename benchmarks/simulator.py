@@ -3,6 +3,7 @@
 One unit of time is what a node of speed 1 takes for one microbatch, forward and backward.
 """
 
+import hashlib
 import heapq
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
@@ -15,13 +16,21 @@ import torch
 
 from protocol.compute import CPU, Compute
 from protocol.framing import Frame, Lane
+from protocol.identity import Identity
 from protocol.manifest import Manifest
-from protocol.messages import Share
-from protocol.replica import WORK_SHARE, Replica
+from protocol.messages.training import Share
+from protocol.replica import WORK_SHARE, Replica, Seat
 from protocol.samples import Sampler
 from protocol.seeds import derive_seed
 from protocol.shards import Tokens
 from protocol.snapshot import Mean
+
+
+def made_up_identity(label: str) -> Identity:
+    return Identity(hashlib.sha256(label.encode()).digest())
+
+
+RUN = made_up_identity("run")
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,7 @@ class Simulator:
         self._order = count()
         self._started = 0
         self._heldout_losses: list[float] = []
-        self.stages = [[self._node(s, r) for r in range(conditions.replicas)] for s in range(manifest.stages)]
+        self.stages = [self._stage(stage) for stage in range(manifest.stages)]
         self.nodes = {node.name: node for stage in self.stages for node in stage}
         for stage, following in zip(self.stages, [*self.stages[1:], []], strict=True):
             for node in stage:
@@ -97,12 +106,18 @@ class Simulator:
             self._run()
         return fmean(self._heldout_losses) if self._heldout_losses else float("nan")
 
-    def _node(self, stage: int, index: int) -> Node:
-        name = f"{stage}.{index}"
-        replica = Replica(self.manifest, stage, self.conditions.compute, derive_seed(self.manifest.seed, name))
+    def _stage(self, stage: int) -> list[Node]:
+        """In the order of their ids, which is the order in which neighbours break ties."""
+        identities = [made_up_identity(f"{stage}.{index}") for index in range(self.conditions.replicas)]
+        identities.sort(key=lambda identity: identity.peer_id)
+        return [self._node(stage, index, identity) for index, identity in enumerate(identities)]
+
+    def _node(self, stage: int, index: int, identity: Identity) -> Node:
+        seed = derive_seed(self.manifest.seed, f"{stage}.{index}")
+        replica = Replica(self.manifest, stage, Seat(self.conditions.compute, seed, RUN.peer_id, identity))
         speed = self.conditions.speeds[index] if index < len(self.conditions.speeds) else 1.0
         replica.pipeline.service_s = 1 / speed
-        return Node(name, replica, speed)
+        return Node(identity.peer_id, replica, speed)
 
     def _after(self, delay: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._events, (self.now + delay, next(self._order), action))

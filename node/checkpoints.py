@@ -17,7 +17,7 @@ from protocol.errors import BadFrame, SwarmError
 from protocol.identity import Signed
 from protocol.layout import stage_params, state_sizes
 from protocol.manifest import Manifest
-from protocol.messages import Progress
+from protocol.messages.state import Progress
 from protocol.snapshot import Snapshot
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from prometheus_client import Metric
 
 from node.status import GONE, Status
-from protocol.messages import Report, WorkerStats
+from protocol.messages.control import Report, WorkerStats
 
 Labels = Mapping[str, str]
 

@@ -5,7 +5,7 @@ from pydantic import BaseModel
 from node.files import is_held
 from node.run_folder import RunFolder
 from node.stored import Document, load
-from protocol.messages import WorkerStats
+from protocol.messages.control import Gauges, WorkerStats
 
 
 class PeerStatus(BaseModel):
@@ -13,14 +13,32 @@ class PeerStatus(BaseModel):
     name: str
     stage: int | None
     state: str
-    """What the peer last reported, or `left` or `lost`."""
+    """What the peer last reported, or `left`, `lost`, `quarantined` or `banned`."""
     tokens: int
+    """By its own account."""
+    credited_tokens: int = 0
+    """Those that its neighbours confirmed."""
     tokens_per_s: float
     """What it could do if it never waited."""
     window_limited: bool
     addresses: tuple[str, ...]
     note: str
     totals: WorkerStats
+    gauges: Gauges = Gauges()
+    violations: float = 0.0
+    """What stands against it. It is sanctioned at the manifest's `sentinel.violations`."""
+    disputed: bool = False
+    """It has been flagged again and again, and its stage has too few replicas to settle that."""
+
+
+class VolunteerStatus(BaseModel):
+    """All the nodes that one invite admitted."""
+
+    name: str
+    owner: bool
+    nodes: int
+    credited_tokens: int
+    stages_held: list[int]
 
 
 class StageStatus(BaseModel):
@@ -49,12 +67,20 @@ class Status(Document):
     wire_bytes_per_token: float = 0.0
     total_bytes_per_token: float = 0.0
     rotations: int = 0
+    largest_custody_share: float = 0.0
+    """The largest share of the stages that any volunteer other than the owner has ever held."""
+    flags: dict[str, int] = {}
+    """How many there have been, by verdict."""
+    audits: dict[str, int] = {}
+    """The same for the frames that were audited without having been flagged."""
     banned: list[str] = []
+    quarantined: list[str] = []
     stages: list[StageStatus] = []
     peers: list[PeerStatus] = []
+    volunteers: list[VolunteerStatus] = []
 
 
-GONE = ("left", "lost")
+GONE = ("left", "lost", "banned")
 
 
 def read_status(folder: RunFolder) -> Status:

@@ -16,9 +16,13 @@ from torch import Tensor
 from protocol.codec import decode, encode, encoded_bytes
 from protocol.errors import BadFrame
 from protocol.framing import Frame
+from protocol.guard import Guard
 from protocol.manifest import AveragingConfig, Manifest
-from protocol.messages import Answer, Offer, Share
+from protocol.messages.training import Answer, Offer, Share
 from protocol.partition import Partition
+from protocol.receipts import Terms
+from protocol.rotation import Turn
+from protocol.screening import Leash, foreignness
 from protocol.trainer import Trainer
 
 ROUND_TIMEOUT_S = 600.0
@@ -53,14 +57,21 @@ class _Round:
     weight: float
     step: int
     opened_at: float
+    epoch: int
+    """Ours at the start. Once the share is sent, the earlier of the two sides'."""
     sent: bytes | None = None
 
 
 class Averager:
-    def __init__(self, manifest: Manifest, trainer: Trainer, seed: int, *, newcomer: bool = False) -> None:
+    def __init__(
+        self, manifest: Manifest, trainer: Trainer, seed: int, *, newcomer: bool = False, guard: Guard | None = None
+    ) -> None:
         self.outbox: list[tuple[str, Frame]] = []
         self.rounds = 0
         self.enabled = True
+        self.distance: float | None = None
+        """From recent partners, as a share of the weights' size."""
+        self._guard, self._leash = guard, Leash()
         self._manifest, self._config, self._trainer = manifest, manifest.averaging, trainer
         self._partition = Partition(trainer.model.params, self._config.parts, manifest.seed)
         sizes = self._partition.sizes
@@ -81,6 +92,22 @@ class Averager:
 
     def set_partners(self, peers: Collection[str]) -> None:
         self._partners = sorted(peers)
+        self._leash.keep(self._partners)
+
+    def oldest_epoch(self) -> int:
+        return min((opened.epoch for opened in self._open.values()), default=self._trainer.keyring.epoch)
+
+    def rotate(self, turn: Turn) -> None:
+        turn.fold(self._drift, self._trainer.model.params)
+        for part, opened in self._open.items():
+            opened.snapshot = self._convert(opened.snapshot, part, turn.epoch - 1, turn.epoch)
+
+    def foreignness(self, part: int, epoch: int, payload: bytes) -> float | None:
+        """Of a share that another replica was sent. None if our own copy of that part is no measure."""
+        if part not in self._oldest_first or part in self._behind:
+            return None
+        ours = self._partition.gather(self._trainer.weights, part).cpu()
+        return foreignness(self._decode(payload, part, epoch), ours, self._partition.kinds(part))
 
     def weight(self, now: float) -> float:
         """Microbatches a second over the last steps: a replica counts by how much it has seen lately."""
@@ -97,12 +124,13 @@ class Averager:
         if not self._partners:
             # With nobody to catch up with, this copy is the stage.
             self._behind.discard(min(self._behind, default=-1))
-        while self.enabled and self._partners and self._credit >= 1:
+        partners = [peer for peer in self._partners if not self._avoids(peer)]
+        while self.enabled and partners and self._credit >= 1:
             part = next((part for part in self._oldest_first if part not in self._open), None)
             if part is None:
                 return
-            opened = self._lock(part, self._random.getrandbits(31), self._random.choice(self._partners), now)
-            self.outbox.append((opened.peer, Frame(Offer(round=opened.id, part=part))))
+            opened = self._lock(part, self._random.getrandbits(31), self._random.choice(partners), now)
+            self.outbox.append((opened.peer, Frame(Offer(round=opened.id, part=part, epoch=opened.epoch))))
 
     def receive(self, peer: str, frame: Frame, now: float) -> None:
         message = frame.message
@@ -114,9 +142,9 @@ class Averager:
         elif opened is None or (opened.peer, opened.id) != (peer, message.round):
             return  # Most likely a round that we gave up on; its sender did nothing wrong.
         elif isinstance(message, Share):
-            self._apply(part, opened, message.weight, frame.payload)
+            self._on_share(part, opened, message, frame.payload)
         elif message.accepted:
-            self._share(part, opened)
+            self._share(part, opened, message.epoch)
         elif opened.sent is None:
             del self._open[part]
             self._credit += 1
@@ -138,36 +166,81 @@ class Averager:
         if opened is not None and opened.peer == peer and opened.sent is None:
             # Two offers of one part crossed, so each side takes the other's as a yes.
             opened.id = min(opened.id, offer.round)
-            self._share(offer.part, opened)
+            self._share(offer.part, opened, offer.epoch)
             return
-        accepted = self.enabled and opened is None
-        self.outbox.append((peer, Frame(Answer(round=offer.round, part=offer.part, accepted=accepted))))
+        keyring = self._trainer.keyring
+        accepted = self.enabled and opened is None and offer.epoch >= keyring.oldest and not self._avoids(peer)
+        answer = Answer(round=offer.round, part=offer.part, accepted=accepted, epoch=keyring.epoch)
+        self.outbox.append((peer, Frame(answer)))
         if accepted:
-            self._share(offer.part, self._lock(offer.part, offer.round, peer, now))
+            self._share(offer.part, self._lock(offer.part, offer.round, peer, now), offer.epoch)
+
+    def _avoids(self, peer: str) -> bool:
+        return self._guard is not None and self._guard.avoids(peer)
 
     def _lock(self, part: int, round_id: int, peer: str, now: float) -> _Round:
         self._credit = max(self._credit - 1, -self._config.parts)
         snapshot = self._partition.gather(self._trainer.weights, part)
         weight = 0.0 if part in self._behind else self.weight(now) or 1e-9
-        self._open[part] = _Round(round_id, peer, snapshot, weight, self._trainer.optimizer.steps, now)
+        steps, epoch = self._trainer.optimizer.steps, self._trainer.keyring.epoch
+        self._open[part] = _Round(round_id, peer, snapshot, weight, steps, now, epoch)
         return self._open[part]
 
-    def _share(self, part: int, opened: _Round) -> None:
-        if opened.sent is None:
-            opened.sent = encode(self._config.codec, opened.snapshot.unsqueeze(0))
-            self.outbox.append(
-                (opened.peer, Frame(Share(round=opened.id, part=part, weight=opened.weight), opened.sent))
-            )
+    def _share(self, part: int, opened: _Round, their_epoch: int) -> None:
+        keyring = self._trainer.keyring
+        if opened.sent is not None:
+            return
+        if their_epoch < keyring.oldest:
+            del self._open[part]
+            return
+        opened.epoch = min(opened.epoch, their_epoch)
+        values = self._convert(opened.snapshot, part, keyring.epoch, opened.epoch)
+        opened.sent = encode(self._config.codec, values.unsqueeze(0))
+        terms = Terms(kind="share", number=part, epoch=opened.epoch, value=opened.weight)
+        seal = b"" if self._guard is None else self._guard.notary.seal(opened.peer, terms, opened.sent)
+        share = Share(round=opened.id, part=part, weight=opened.weight, seal=seal)
+        self.outbox.append((opened.peer, Frame(share, opened.sent)))
 
-    def _apply(self, part: int, opened: _Round, their_weight: float, payload: bytes) -> None:
+    def _on_share(self, part: int, opened: _Round, share: Share, payload: bytes) -> None:
         if opened.sent is None:
             raise BadFrame("unsolicited", "a share came before its answer")
         del self._open[part]
-        snapshot, weights = opened.snapshot, self._trainer.weights
         # Both sides use the difference of the two rounded shares, so that rounding cannot move the pair's mean.
-        theirs, ours = (decode(self._config.codec, data, 1, len(snapshot))[0] for data in (payload, opened.sent))
-        total = opened.weight + their_weight
-        average = snapshot.add((theirs - ours).to(snapshot.device), alpha=their_weight / total if total else 0.5)
+        theirs, ours = (self._decode(data, part, opened.epoch) for data in (payload, opened.sent))
+        total = opened.weight + share.weight
+        pull = (theirs - ours) * (share.weight / total if total else 0.5)
+        if self._guard is not None and (share.weight or not total):
+            terms = Terms(kind="share", number=part, epoch=opened.epoch, value=share.weight)
+            exhibit, kinds = (
+                self._guard.notary.check(opened.peer, terms, share.seal, payload),
+                self._partition.kinds(part),
+            )
+            if (excess := foreignness(theirs, ours, kinds)) >= 1:
+                # A copy that is behind cannot tell whether the fault is its own.
+                if exhibit is not None and opened.weight:
+                    self._guard.flag(exhibit, "share", excess)
+                return
+            if opened.weight:
+                pull, shortened = self._leash.limit(opened.peer, pull, ours, kinds)
+                if shortened:
+                    self._guard.blame(opened.peer)
+        apart = float((theirs - ours).norm() / ours.norm().clamp(min=1e-12).double())
+        self.distance = min(apart if self.distance is None else 0.9 * self.distance + 0.1 * apart, 1e12)
+        self._apply(part, opened.snapshot, opened.snapshot + pull.to(opened.snapshot.device))
+
+    def _decode(self, payload: bytes, part: int, epoch: int) -> Tensor:
+        values = decode(self._config.codec, payload, 1, self._partition.sizes[part])[0]
+        return self._convert(values, part, epoch, self._trainer.keyring.epoch)
+
+    def _convert(self, values: Tensor, part: int, source: int, target: int) -> Tensor:
+        if source == target:
+            return values
+        return self._partition.turn(
+            values, part, lambda side, rows: self._trainer.keyring.convert(side, rows, source, target)
+        )
+
+    def _apply(self, part: int, snapshot: Tensor, average: Tensor) -> None:
+        weights = self._trainer.weights
         rate = correction_rate(self._config, self.rounds, self._trainer.run_tokens / self._manifest.tokens)
         current, drift = self._partition.gather(weights, part), self._partition.gather(self._drift, part)
         values, drift = corrected(average, snapshot, current, drift, rate)

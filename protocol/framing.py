@@ -6,13 +6,13 @@ The prefix is the same in every protocol version, so that any two peers can at l
 import struct
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import get_args
 
 from pydantic import ValidationError
 
 from protocol.errors import BadFrame
 from protocol.manifest import PROTOCOL_VERSION
-from protocol.messages import Message
+from protocol.messages import common, control, door, operating, sentinel, serving, state, training
+from protocol.messages.common import Message
 from protocol.record import first_problem, unpack
 
 PREFIX = struct.Struct(">BHI")
@@ -20,7 +20,12 @@ MAX_HEADER_BYTES = 2**16 - 1
 MAX_GREETING_BYTES = 2048
 """The cap on a header from a peer that has not shown a ticket."""
 
-_KINDS: dict[str, type[Message]] = {kind.model_fields["kind"].default: kind for kind in get_args(Message)}
+KINDS: dict[str, type[Message]] = {
+    kind.model_fields["kind"].default: kind
+    for module in (common, control, door, operating, sentinel, serving, state, training)
+    for kind in vars(module).values()
+    if isinstance(kind, type) and issubclass(kind, Message) and kind is not Message
+}
 
 
 class Lane(StrEnum):
@@ -35,6 +40,9 @@ class Lane(StrEnum):
     PIPE = "pipe"
     AVERAGE = "average"
     BEAT = "beat"
+    AUDIT = "audit"
+    SERVE = "serve"
+    OPERATOR = "operator"
 
     @property
     def protocol_id(self) -> str:
@@ -73,9 +81,9 @@ def parse_prefix(prefix: bytes, *, max_payload_bytes: int, max_header_bytes: int
 def parse_header(header: bytes) -> Message:
     fields = unpack(header)
     kind = fields.get("kind") if isinstance(fields, dict) else None
-    if not isinstance(kind, str) or kind not in _KINDS:
+    if not isinstance(kind, str) or kind not in KINDS:
         raise BadFrame("malformed", "unknown kind of message")
     try:
-        return _KINDS[kind].model_validate(fields)
+        return KINDS[kind].model_validate(fields)
     except ValidationError as error:
         raise BadFrame("malformed", first_problem(error)) from error

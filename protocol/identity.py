@@ -1,5 +1,6 @@
 """Ed25519 identities in libp2p's encoding, and signed records that anyone can check from the signer's id alone."""
 
+import hmac
 from functools import lru_cache
 from typing import Annotated, ClassVar, Self, TypeVar
 
@@ -31,9 +32,14 @@ class Signed(Record):
 
     def open(self, kind: type[S], *, by: str) -> S:
         """The statement inside, provided that the peer `by` signed it."""
-        if self.signer != by or not _is_genuine(by, _with_purpose(kind.purpose, self.body), self.signature):
+        if self.signer != by or not _is_known_genuine(by, _with_purpose(kind.purpose, self.body), self.signature):
             raise BadFrame("forged", f"{kind.purpose} is not signed by {by}")
         return kind.unpack(self.body)
+
+    def verify(self, kind: type[Statement]) -> None:
+        """For a statement that is seen only once, and whose content the caller knows."""
+        if not _is_genuine(self.signer, _with_purpose(kind.purpose, self.body), self.signature):
+            raise BadFrame("forged", f"{kind.purpose} is not signed by {self.signer}")
 
 
 class Identity:
@@ -53,6 +59,10 @@ class Identity:
             raise BadFrame("malformed", "not an Ed25519 key file")
         return identity
 
+    def secret_for(self, purpose: str) -> bytes:
+        """A secret that lasts as long as this key, and says nothing of it."""
+        return hmac.digest(self._seed, _with_purpose(purpose, b""), "sha256")
+
     def sign(self, statement: Statement) -> Signed:
         body = statement.pack()
         return Signed(body=body, signer=self.peer_id, signature=self._key.sign(_with_purpose(statement.purpose, body)))
@@ -62,12 +72,18 @@ def _with_purpose(purpose: str, body: bytes) -> bytes:
     return b"swarm-train/" + purpose.encode() + b"\0" + body
 
 
-# The same tickets and grants arrive with every claim and every stream.
 @lru_cache(maxsize=1024)
+def _public_key(peer_id: str) -> Ed25519PublicKey:
+    return Ed25519PublicKey.from_public_bytes(base58.b58decode(peer_id).removeprefix(_PEER_ID_PREFIX))
+
+
 def _is_genuine(peer_id: str, message: bytes, signature: bytes) -> bool:
-    raw = base58.b58decode(peer_id)
     try:
-        Ed25519PublicKey.from_public_bytes(raw.removeprefix(_PEER_ID_PREFIX)).verify(signature, message)
+        _public_key(peer_id).verify(signature, message)
     except (InvalidSignature, ValueError):
         return False
     return True
+
+
+# The same tickets and grants arrive with every claim and every stream.
+_is_known_genuine = lru_cache(maxsize=1024)(_is_genuine)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from protocol.manifest import Manifest, ModelConfig
+from protocol.references import monitored_sides, reference_size
 
 _LARGE_VOCAB = 4096
 _DEFAULT_ANCHOR_RANK = 64
@@ -77,7 +78,9 @@ def state_sizes(manifest: Manifest, stage: int) -> dict[str, int]:
     """The flat fp32 tensors that a node needs to take up a stage, in the order in which they are sent."""
     params = stage_params(manifest, stage)
     size = sum(param.size for param in params)
-    return {"weights": size, "momentum": size, "variance": sum(moment_of(manifest, param).size for param in params)}
+    variance = sum(moment_of(manifest, param).size for param in params)
+    references = len(monitored_sides(manifest, stage)) * reference_size(manifest)
+    return {"weights": size, "momentum": size, "variance": variance, "references": references}
 
 
 def param_memory_bytes(param: Param) -> int:

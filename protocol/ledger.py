@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from protocol.messages import Settlement
+from protocol.messages.control import Settlement
 from protocol.tally import Lease, Tally
 
 MAX_LEASES_PER_PEER = 8

@@ -99,13 +99,21 @@ class DataConfig(Record):
 
 
 class RotationConfig(Record):
-    interval_s: Amount = 0.0
+    interval_s: Amount = 30.0
+    """0 is off."""
 
-    @model_validator(mode="after")
-    def _is_off(self) -> Self:
-        if self.interval_s:
-            raise ValueError("this version does not rotate boundaries; leave interval_s at 0")
-        return self
+
+class SentinelConfig(Record):
+    enabled: bool = True
+    false_flag_share: Annotated[float, Field(gt=0, le=0.1)] = 0.005
+    """Of honest microbatches, over all the monitors of the pipeline together."""
+    violations: Annotated[int, Field(ge=2, le=1000)] = 5
+    audits: bool = True
+    audit_share: Fraction = 0.01
+    """Of the frames that nothing flagged."""
+    penalty: Literal["ban", "quarantine"] = "ban"
+    reserve: Literal["none", "first", "last", "both"] = "none"
+    """The stages that only the owner's nodes may hold."""
 
 
 class Manifest(Statement):
@@ -130,6 +138,7 @@ class Manifest(Statement):
     pipeline: PipelineConfig = PipelineConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     averaging: AveragingConfig = AveragingConfig()
+    sentinel: SentinelConfig = SentinelConfig()
     rotation: RotationConfig = RotationConfig()
     data: DataConfig = DataConfig()
 
@@ -149,6 +158,20 @@ class Manifest(Statement):
     @property
     def custody_limit(self) -> int:
         return self.stages_per_volunteer or max(1, self.stages // 2)
+
+    @property
+    def reserved_stages(self) -> set[int]:
+        last = self.stages - 1
+        return set({"none": (), "first": (0,), "last": (last,), "both": (0, last)}[self.sentinel.reserve])
+
+    @property
+    def has_projections(self) -> bool:
+        """Whether each boundary has an encoder and a decoder, which is what a rotation is folded into."""
+        return self.boundary.kind == "learned" and self.stages > 1
+
+    @property
+    def rotates(self) -> bool:
+        return self.has_projections and self.rotation.interval_s > 0
 
     def staleness_of(self, stage: int) -> int:
         """The most steps that `stage` may take between a microbatch's forward and backward pass."""

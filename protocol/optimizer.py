@@ -17,6 +17,7 @@ from protocol.weights import views
 _EPSILON = 1e-8
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
+_MAX_MOMENTUM_RATIO = 10.0
 _MOMENTUM_DECAY = 0.004
 """As in torch's NAdam, which arXiv 2505.01099 uses: Nesterov's weight rises from β₁ / 2 over some 20,000 steps."""
 _ADAM_RMS = 0.2
@@ -100,6 +101,18 @@ class Optimizer:
             if param.role == "projection":
                 updates[name].mul_(self._config.projection_lr_share)
         weights.add_(update.mul_(-self._rate(run_tokens)))
+
+    def make_safe(self) -> None:
+        """Bring a peer's state within what clipped gradients can give, so that it cannot cause a wild step."""
+        limit = 2 * self._config.clip
+        for moment, order, bound in ((self.momentum, 2, limit), (self.variance, 1, limit**2)):
+            moment.clamp_(-bound, bound)
+            moment.mul_((bound / torch.linalg.vector_norm(moment, order)).clamp(max=1))
+        for name, variance in self._variances.items():
+            if variance.numel():
+                squares = self._momenta[name].square()
+                squares = squares if squares.shape == variance.shape else squares.mean(-1, keepdim=True)
+                torch.maximum(variance, squares / _MAX_MOMENTUM_RATIO**2, out=variance)
 
     def _rate(self, run_tokens: int) -> float:
         rate = learning_rate(self._manifest, run_tokens)

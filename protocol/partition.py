@@ -1,14 +1,18 @@
 """A seeded split of a stage's parameters into parts, so that an averaging round sends values and no indices."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from protocol.layout import Param
+from protocol.references import Side
+from protocol.rotation import side_of
 from protocol.seeds import derive_seed
 from protocol.weights import views
+
+_ROLES = ("matrix", "table", "gain", "projection")
 
 
 class Partition:
@@ -17,8 +21,8 @@ class Partition:
     def __init__(self, params: Sequence[Param], parts: int, seed: int) -> None:
         self._params, self._parts = params, parts
         self._starts = [random.Random(derive_seed(seed, "part", p.name)).sample(range(parts), parts) for p in params]
-        shapes_only = torch.empty(sum(param.size for param in params), device="meta")
-        self.sizes = [sum(piece.numel() for piece in self._pieces(shapes_only, part)) for part in range(parts)]
+        self._shapes = torch.empty(sum(param.size for param in params), device="meta")
+        self.sizes = [sum(piece.numel() for piece in self._pieces(self._shapes, part)) for part in range(parts)]
 
     def gather(self, flat: Tensor, part: int) -> Tensor:
         return torch.cat([piece.reshape(-1) for piece in self._pieces(flat, part)])
@@ -27,6 +31,22 @@ class Partition:
         pieces = self._pieces(flat, part)
         for piece, chunk in zip(pieces, values.split([piece.numel() for piece in pieces]), strict=True):
             piece.copy_(chunk.view(piece.shape))
+
+    def kinds(self, part: int) -> Tensor:
+        """For each value of the part, a number that stands for its parameter's role."""
+        sizes = torch.tensor([piece.numel() for piece in self._pieces(self._shapes, part)])
+        return torch.tensor([_ROLES.index(param.role) for param in self._params]).repeat_interleave(sizes)
+
+    def turn(self, values: Tensor, part: int, convert: Callable[[Side, Tensor], Tensor]) -> Tensor:
+        """A part's values, with the rows of its projections in another basis."""
+        pieces = self._pieces(self._shapes, part)
+        chunks = values.split([piece.numel() for piece in pieces])
+        return torch.cat(
+            [
+                chunk if (side := side_of(param)) is None else convert(side, chunk.view(piece.shape)).flatten()
+                for param, piece, chunk in zip(self._params, pieces, chunks, strict=True)
+            ]
+        )
 
     def _pieces(self, flat: Tensor, part: int) -> list[Tensor]:
         return [

@@ -14,12 +14,12 @@ class Payloads:
     """The manifest fixes every shape, so none is sent, and a payload of any other size is refused.
 
     Going forward, an integer codec sends the coordinates' mean over the microbatch in bf16, and quantises the rest.
-    That mean holds most of their energy, and would otherwise take up most of the codec's range.
+    That mean holds most of their energy, and would otherwise take up most of the codec's range. What is
+    unpacked is on the CPU, where it is checked.
     """
 
     def __init__(self, manifest: Manifest, device: torch.device, seed: int) -> None:
         self._codec = manifest.boundary.codec
-        self._device = device
         self._dither = torch.Generator(device).manual_seed(seed) if manifest.boundary.stochastic_gradients else None
         self._rows, self._context = manifest.pipeline.microbatch_rows, manifest.model.context
         self._vocab, self._width = manifest.model.vocab, manifest.wire_width
@@ -43,16 +43,25 @@ class Payloads:
             z += decode("bf16", payload[self._token_bytes : start], 1, self._width)
             if not z.abs().amax().isfinite():
                 raise BadFrame("non_finite")
-        tokens = np.frombuffer(payload[: self._token_bytes], self._dtype).reshape(self._rows, self._context + 1)
+        return self.unpack_tokens(payload[: self._token_bytes]), z
+
+    def unpack_tokens(self, data: bytes) -> Tokens:
+        if len(data) != self._token_bytes:
+            raise BadFrame("misshapen", "the token ids are cut short")
+        tokens = np.frombuffer(data, self._dtype).reshape(self._rows, self._context + 1)
         if int(tokens.max()) >= self._vocab:
             raise BadFrame("misshapen", "a token id is outside the vocabulary")
-        return tokens, z.to(self._device)
+        return tokens
+
+    def narrow(self, tokens: Tokens) -> Tokens:
+        """As the ids are on the wire."""
+        return tokens.astype(self._dtype, copy=False)
 
     def pack_gradient(self, gradient: Tensor) -> bytes:
         return encode(self._codec, gradient.flatten(0, 1), self._dither)
 
     def unpack_gradient(self, payload: bytes) -> Tensor:
-        return self._decode(payload).to(self._device)
+        return self._decode(payload)
 
     def _decode(self, data: bytes) -> Tensor:
         return decode(self._codec, data, self._rows * self._context, self._width).view(self._rows, self._context, -1)

@@ -1,17 +1,25 @@
-"""One node's part in the pipeline, as a state machine: frames go in, `work` computes, and frames come out."""
+"""One node's part in the pipeline, as a state machine: frames go in, `work` computes, and frames come out.
+
+It holds tensors in the basis of its own epoch. Of two neighbours, the one that has rotated further converts.
+"""
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Literal
 
 from torch import Tensor
 
 from protocol.errors import BadFrame
 from protocol.framing import Frame
+from protocol.guard import Guard, text_of
+from protocol.identity import Signed
 from protocol.manifest import Manifest
-from protocol.messages import Abort, Backward, Forward
+from protocol.messages.training import Abort, Backward, Forward
 from protocol.payloads import Payloads
+from protocol.receipts import Exhibit, Terms
+from protocol.rotation import Turn, turned
 from protocol.routing import Router
 from protocol.shards import Tokens
 from protocol.trainer import Pass, Trainer
@@ -36,11 +44,16 @@ class _Microbatch:
     source: str | None
     """The peer that sent it, or None if it was fed to the first stage."""
     source_id: int
+    source_epoch: int
     train: bool
     tokens: Tokens
-    z: Tensor | None
+    z: Tensor | None = None
     forward: Pass | None = None
-    payload: bytes = b""
+    output: Tensor | None = None
+    gradient: Tensor | None = None
+    loss: float = 0.0
+    inputs: list[Exhibit] = field(default_factory=list)
+    """The signed frames that our own will answer."""
     attempts: int = 0
     orphaned: bool = False
     """Its sender is gone, and will have retried it elsewhere."""
@@ -50,27 +63,30 @@ class _Microbatch:
 class _Flight:
     microbatch: _Microbatch
     peer: str
+    epoch: int
     ahead: int
     sent_at: float
 
 
 class Pipeline:
-    def __init__(self, manifest: Manifest, stage: int, trainer: Trainer, seed: int) -> None:
+    def __init__(self, manifest: Manifest, stage: int, trainer: Trainer, seed: int, guard: Guard | None) -> None:
         self.payloads = Payloads(manifest, trainer.compute.device, seed)
         self.router = Router(manifest.window_of(stage))
+        self.epochs: dict[str, int] = {}
+        """How far each neighbour has rotated, as far as we know."""
         self.outbox: list[tuple[str, Frame]] = []
         self.outcomes: list[Outcome] = []
         self.accepting = True
         self.service_s = 0.0
         """What one microbatch costs this node. The driver measures it."""
         self.retries = 0
-        self._trainer = trainer
+        self._trainer, self._guard = trainer, guard
         self._first, self._last = stage == 0, stage == manifest.stages - 1
         self._per_sender = 2 * manifest.window_of(max(stage - 1, 0))
         self._queued: deque[_Microbatch] = deque()
         self._unsent: deque[_Microbatch] = deque()
         self._flights: dict[int, _Flight] = {}
-        self._returned: deque[tuple[_Microbatch, Tensor, float]] = deque()
+        self._returned: deque[_Microbatch] = deque()
         self._next_id = 0
         self._last_id_from: dict[str, int] = {}
 
@@ -91,16 +107,24 @@ class Pipeline:
     def window_is_full(self) -> bool:
         return bool(self._queued and self._flights) and not self._trainer.has_room
 
+    def oldest_epoch(self) -> int:
+        epochs = [flight.epoch for flight in self._flights.values()]
+        epochs += [microbatch.source_epoch for microbatch in self._held()]
+        return min(epochs, default=self._trainer.keyring.epoch)
+
     def feed(self, sample: int, tokens: Tokens, *, train: bool = True) -> None:
         """Start a microbatch at the first stage. It ends as exactly one of `outcomes`."""
-        self._queued.append(_Microbatch(None, sample, train, tokens, None))
+        self._queued.append(_Microbatch(None, sample, self._trainer.keyring.epoch, train, self.payloads.narrow(tokens)))
 
     def receive(self, peer: str, frame: Frame, now: float) -> None:
         match frame.message:
             case Forward() as message if not self._first:
                 self._on_forward(peer, message, frame.payload)
-            case Backward() | Abort() as message:
-                self._on_reply(peer, message, frame.payload, now)
+            case Backward() | Abort() as message if (flight := self._flights.get(message.id)) and flight.peer == peer:
+                if isinstance(message, Abort):
+                    self._on_abort(flight, message, now)
+                else:
+                    self._on_backward(flight, message, frame.payload, now)
             case _:
                 raise BadFrame("unsolicited", frame.message.kind)
 
@@ -108,8 +132,7 @@ class Pipeline:
         """The stream to `peer` broke, and with it all that was under way in either direction."""
         self._last_id_from.pop(peer, None)
         self._queued = deque(microbatch for microbatch in self._queued if microbatch.source != peer)
-        held = [*self._unsent, *(f.microbatch for f in self._flights.values()), *(r[0] for r in self._returned)]
-        for microbatch in held:
+        for microbatch in self._held():
             microbatch.orphaned |= microbatch.source == peer
         for flight_id in [key for key, flight in self._flights.items() if flight.peer == peer]:
             self._retry(flight_id, now)
@@ -119,6 +142,14 @@ class Pipeline:
             if now - flight.sent_at > self.router.deadline_s(flight.peer):
                 self._retry(flight_id, now)
 
+    def rotate(self, turn: Turn) -> None:
+        for held in self._held():
+            held.z = None if held.z is None else turned(held.z, turn.transforms["incoming"])
+            held.output, held.gradient = (
+                None if tensor is None else turned(tensor, turn.transforms["outgoing"])
+                for tensor in (held.output, held.gradient)
+            )
+
     def work(self, now: float) -> Work | None:
         """Do the most urgent piece of work, if any. Gradients go first: they free memory and cut staleness."""
         done: Work | None = None
@@ -126,7 +157,7 @@ class Pipeline:
             self._trainer.step()
             done = "step"
         elif self._returned:
-            self._backward(*self._returned.popleft())
+            self._backward(self._returned.popleft())
             done = "backward"
         elif self._queued and not self._unsent and (self._trainer.has_room or not self._queued[0].train):
             microbatch = self._queued.popleft()
@@ -135,80 +166,126 @@ class Pipeline:
         self._dispatch(now)
         return done
 
+    def _held(self) -> Iterator[_Microbatch]:
+        yield from (*self._queued, *self._unsent, *self._returned)
+        yield from (flight.microbatch for flight in self._flights.values())
+
     def _on_forward(self, peer: str, message: Forward, payload: bytes) -> None:
         if message.id <= self._last_id_from.get(peer, -1):
             raise BadFrame("replayed")
         self._last_id_from[peer] = message.id
-        theirs = sum(microbatch.source == peer for microbatch in self._queued)
-        if not self.ready or theirs >= self._per_sender or len(self._queued) >= MAX_QUEUED:
+        keyring, theirs = self._trainer.keyring, sum(microbatch.source == peer for microbatch in self._queued)
+        full = theirs >= self._per_sender or len(self._queued) >= MAX_QUEUED
+        if full or not self.ready or not keyring.reaches(message.epoch):
             self.outbox.append((peer, Frame(Abort(id=message.id, retry=True))))
             return
-        self._queued.append(_Microbatch(peer, message.id, message.train, *self.payloads.unpack_forward(payload)))
+        tokens, z = self.payloads.unpack_forward(payload)
+        z = keyring.convert("incoming", z, message.epoch, keyring.epoch)
+        microbatch = _Microbatch(peer, message.id, message.epoch, message.train, tokens, z)
+        if self._guard is not None and message.train:
+            terms = Terms(kind="forward", number=message.id, epoch=message.epoch, text=text_of(tokens))
+            exhibit = self._guard.notary.check(peer, terms, message.seal, payload)
+            if exhibit is None or not self._guard.admit("incoming", exhibit, z, tokens):
+                self._give_up(microbatch, retry=exhibit is None, taint=exhibit.signed if exhibit else None)
+                return
+            microbatch.inputs.append(exhibit)
+        self._queued.append(microbatch)
 
-    def _on_reply(self, peer: str, message: Backward | Abort, payload: bytes, now: float) -> None:
-        flight = self._flights.get(message.id)
-        if flight is None or flight.peer != peer:
-            raise BadFrame("unsolicited", "no such microbatch is out with this peer")
-        microbatch = flight.microbatch
-        if isinstance(message, Abort):
-            del self._flights[message.id]
-            self.router.failed(peer, now)
-            if message.retry:
-                self._unsent.append(microbatch)
-            else:
-                self._give_up(microbatch, retry=False)
-            return
+    def _on_backward(self, flight: _Flight, message: Backward, payload: bytes, now: float) -> None:
+        microbatch, keyring = flight.microbatch, self._trainer.keyring
+        microbatch.loss = message.loss
         if microbatch.train:
-            self._returned.append((microbatch, self.payloads.unpack_gradient(payload), message.loss))
+            gradient = keyring.convert("outgoing", self.payloads.unpack_gradient(payload), flight.epoch, keyring.epoch)
+            if self._guard is not None:
+                text = text_of(microbatch.tokens)
+                terms = Terms(kind="backward", number=message.id, epoch=flight.epoch, text=text, value=message.loss)
+                exhibit = self._guard.notary.check(flight.peer, terms, message.seal, payload)
+                if exhibit is None or not self._guard.admit("outgoing", exhibit, gradient, microbatch.tokens):
+                    self._retry(message.id, now, taint=exhibit.signed if exhibit else None)
+                    return
+                microbatch.inputs.append(exhibit)
+            microbatch.output, microbatch.gradient = None, gradient
+            self._returned.append(microbatch)
         else:
-            self._finish(microbatch, message.loss, b"")
+            self._finish(microbatch, b"")
         del self._flights[message.id]
         trip_s, service_s = now - flight.sent_at, message.service_us / 1e6
-        self.router.answered(peer, ahead=flight.ahead, trip_s=trip_s, service_s=service_s, now=now)
+        self.router.answered(flight.peer, ahead=flight.ahead, trip_s=trip_s, service_s=service_s, now=now)
+
+    def _on_abort(self, flight: _Flight, message: Abort, now: float) -> None:
+        """A taint from further on ends the microbatch, and nobody here is blamed for it."""
+        microbatch, guard = flight.microbatch, self._guard
+        if guard is not None and microbatch.train and not message.retry:
+            culprit = guard.culprit(message.taint, microbatch.tokens)
+            if culprit in (None, flight.peer, guard.notary.peer_id):
+                guard.blame(flight.peer)
+                self._retry(message.id, now, taint=message.taint if culprit else None)
+                return
+        del self._flights[message.id]
+        self.router.failed(flight.peer, now)
+        if message.retry:
+            self._unsent.append(microbatch)
+        else:
+            self._give_up(microbatch, retry=False, taint=message.taint)
 
     def _forward(self, microbatch: _Microbatch) -> None:
+        z, microbatch.z = microbatch.z, None
         if microbatch.train:
-            microbatch.forward = self._trainer.forward(microbatch.z, microbatch.tokens)
+            microbatch.forward = self._trainer.forward(z, microbatch.tokens)
             output = microbatch.forward.output.detach()
         else:
-            output = self._trainer.evaluate(microbatch.z, microbatch.tokens)
-        if self._last:
-            loss = float(output)
-            if not math.isfinite(loss):
-                self._give_up(microbatch, retry=False)
-            elif microbatch.train:
-                self._backward(microbatch, None, loss)
-            else:
-                self._finish(microbatch, loss, b"")
-            return
-        try:
-            microbatch.payload = self.payloads.pack_forward(microbatch.tokens, output)
-        except FloatingPointError:
-            self._give_up(microbatch, retry=False)
-        else:
+            output = self._trainer.evaluate(z, microbatch.tokens)
+        if not self._last:
+            microbatch.output = output
             self._unsent.append(microbatch)
+            return
+        microbatch.loss = float(output)
+        if not math.isfinite(microbatch.loss):
+            self._give_up(microbatch, retry=False)
+        elif microbatch.train:
+            self._backward(microbatch)
+        else:
+            self._finish(microbatch, b"")
 
-    def _backward(self, microbatch: _Microbatch, output_gradient: Tensor | None, loss: float) -> None:
-        forward, microbatch.forward = microbatch.forward, None
+    def _backward(self, microbatch: _Microbatch) -> None:
+        forward, microbatch.forward, keyring = microbatch.forward, None, self._trainer.keyring
         assert forward is not None
-        gradient = self._trainer.backward(forward, output_gradient)
+        gradient = self._trainer.backward(forward, microbatch.gradient)
+        if gradient is not None:
+            gradient = keyring.convert("incoming", gradient, keyring.epoch, microbatch.source_epoch)
         try:
-            self._finish(microbatch, loss, b"" if gradient is None else self.payloads.pack_gradient(gradient))
+            self._finish(microbatch, b"" if gradient is None else self.payloads.pack_gradient(gradient))
         except FloatingPointError:
             self._give_up(microbatch, retry=False)
 
     def _dispatch(self, now: float) -> None:
-        while self._unsent and (peer := self.router.pick(now)) is not None:
+        avoided = (lambda peer: False) if self._guard is None else self._guard.avoids
+        while self._unsent and (peer := self.router.pick(now, avoided)) is not None:
             microbatch = self._unsent.popleft()
-            self._flights[self._next_id] = _Flight(microbatch, peer, self.router.sent(peer), now)
-            self.outbox.append((peer, Frame(Forward(id=self._next_id, train=microbatch.train), microbatch.payload)))
-            self._next_id += 1
+            try:
+                self._send(microbatch, peer, now)
+            except FloatingPointError:
+                self._give_up(microbatch, retry=False)
         if not (self._first or self._last or self.router.has_routes):
             # There is no way on from here. The first stage keeps its microbatches until there is one.
             while waiting := self._unsent or self._queued:
                 self._give_up(waiting.popleft(), retry=True)
 
-    def _retry(self, flight_id: int, now: float) -> None:
+    def _send(self, microbatch: _Microbatch, peer: str, now: float) -> None:
+        keyring, number, seal = self._trainer.keyring, self._next_id, b""
+        assert microbatch.output is not None
+        epoch = max(keyring.oldest, min(keyring.epoch, self.epochs.get(peer, keyring.epoch)))
+        z = keyring.convert("outgoing", microbatch.output, keyring.epoch, epoch)
+        payload = self.payloads.pack_forward(microbatch.tokens, z)
+        if self._guard is not None and microbatch.train:
+            terms = Terms(kind="forward", number=number, epoch=epoch, text=text_of(microbatch.tokens))
+            answers = microbatch.source_id if self._first else tuple(microbatch.inputs)
+            seal = self._guard.notary.seal(peer, terms, payload, answers)
+        self._flights[number] = _Flight(microbatch, peer, epoch, self.router.sent(peer), now)
+        self.outbox.append((peer, Frame(Forward(id=number, train=microbatch.train, epoch=epoch, seal=seal), payload)))
+        self._next_id += 1
+
+    def _retry(self, flight_id: int, now: float, taint: Signed | None = None) -> None:
         flight = self._flights.pop(flight_id)
         self.router.failed(flight.peer, now)
         microbatch = flight.microbatch
@@ -217,19 +294,24 @@ class Pipeline:
             self.retries += 1
             self._unsent.append(microbatch)
         else:
-            self._give_up(microbatch, retry=False)
+            self._give_up(microbatch, retry=False, taint=taint)
 
-    def _finish(self, microbatch: _Microbatch, loss: float, payload: bytes) -> None:
+    def _finish(self, microbatch: _Microbatch, payload: bytes) -> None:
+        number, loss, seal = microbatch.source_id, min(microbatch.loss, 1e9), b""
         if microbatch.source is None:
-            self.outcomes.append(Outcome(microbatch.source_id, microbatch.train, loss))
+            self.outcomes.append(Outcome(number, microbatch.train, loss))
         elif not microbatch.orphaned:
-            message = Backward(id=microbatch.source_id, loss=min(loss, 1e9), service_us=round(self.service_s * 1e6))
+            if self._guard is not None and microbatch.train:
+                text = text_of(microbatch.tokens)
+                terms = Terms(kind="backward", number=number, epoch=microbatch.source_epoch, text=text, value=loss)
+                seal = self._guard.notary.seal(microbatch.source, terms, payload, tuple(microbatch.inputs))
+            message = Backward(id=number, loss=loss, service_us=round(self.service_s * 1e6), seal=seal)
             self.outbox.append((microbatch.source, Frame(message, payload)))
 
-    def _give_up(self, microbatch: _Microbatch, *, retry: bool) -> None:
+    def _give_up(self, microbatch: _Microbatch, *, retry: bool, taint: Signed | None = None) -> None:
         if microbatch.forward is not None:
             self._trainer.abandon(microbatch.forward)
         if microbatch.source is None:
             self.outcomes.append(Outcome(microbatch.source_id, microbatch.train, None))
         elif not microbatch.orphaned:
-            self.outbox.append((microbatch.source, Frame(Abort(id=microbatch.source_id, retry=retry))))
+            self.outbox.append((microbatch.source, Frame(Abort(id=microbatch.source_id, retry=retry, taint=taint))))

@@ -3,16 +3,25 @@
 The daemon and the simulator both drive this object. They hand it frames and the time, and deliver what it puts out.
 """
 
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from protocol.averaging import Averager
 from protocol.compute import Compute
 from protocol.framing import Frame, Lane
+from protocol.guard import Guard
+from protocol.identity import Identity
+from protocol.layout import state_sizes
 from protocol.manifest import Manifest
-from protocol.messages import Progress
+from protocol.messages.control import EpochKey, Origin
+from protocol.messages.state import Progress
 from protocol.model import DecoderStage
 from protocol.pipeline import Pipeline, Work
+from protocol.receipts import Notary
+from protocol.rotation import Keyring, Turn
 from protocol.snapshot import Snapshot
 from protocol.trainer import Trainer
 from protocol.weights import initial_weights
@@ -20,24 +29,56 @@ from protocol.weights import initial_weights
 WORK_SHARE: dict[Work, float] = {"forward": 1 / 3, "backward": 2 / 3, "both": 1.0, "step": 0.0}
 """How much of a microbatch each piece of work is, for pacing and for virtual time."""
 
+KEY_GRACE_S = 10.0
+"""A turn is kept at least this long, for frames on their way and for audits."""
+
+MAX_LAG = 2
+"""The most epochs for which a turn is kept for the sake of a neighbour that is behind."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What is one node's own."""
+
+    compute: Compute
+    seed: int
+    run: str
+    identity: Identity
+
 
 class Replica:
-    def __init__(
-        self, manifest: Manifest, stage: int, compute: Compute, seed: int, start: Snapshot | None = None
-    ) -> None:
-        """`seed` is this node's own. With no `start`, the weights are the run's initial ones."""
-        self.stage = stage
-        model = DecoderStage(manifest, stage, compute.device)
-        weights = initial_weights(model.params, manifest.seed) if start is None else start.tensors["weights"]
-        self.trainer = Trainer(manifest, stage, model, torch.as_tensor(weights), compute)
-        self.pipeline = Pipeline(manifest, stage, self.trainer, seed)
-        self.averager = Averager(manifest, self.trainer, seed, newcomer=start is not None)
-        if start is not None:
-            for name, tensor in self._state().items():
-                tensor.copy_(torch.as_tensor(start.tensors[name]))
-            self.trainer.run_tokens = start.progress.run_tokens
-            self.trainer.optimizer.steps = start.progress.steps
-            self.averager.rounds = start.progress.rounds
+    def __init__(self, manifest: Manifest, stage: int, seat: Seat, start: Snapshot | Origin | None = None) -> None:
+        """With no `start`, the weights follow from the manifest alone."""
+        self.stage, self.is_last = stage, stage == manifest.stages - 1
+        self._manifest = manifest
+        model = DecoderStage(manifest, stage, seat.compute.device)
+        if isinstance(start, Snapshot):
+            weights, references = torch.as_tensor(start.tensors["weights"]), start.tensors["references"]
+        else:
+            basis_seed = None if start is None else start.basis_seed
+            weights, references = initial_weights(model.params, manifest.seed, basis_seed), None
+        self.trainer = Trainer(manifest, stage, model, weights, seat.compute)
+        notary = Notary(seat.run, seat.identity, stage)
+        self.guard = Guard(manifest, stage, notary, seat.seed, references) if manifest.sentinel.enabled else None
+        self.pipeline = Pipeline(manifest, stage, self.trainer, seat.seed, self.guard)
+        self.averager = Averager(manifest, self.trainer, seat.seed, newcomer=references is not None, guard=self.guard)
+        if isinstance(start, Snapshot):
+            self._resume(start)
+        elif start is not None:
+            self.trainer.keyring = Keyring(start.epoch)
+
+    @property
+    def epoch(self) -> int:
+        return self.trainer.keyring.epoch
+
+    def rotate(self, key: EpochKey, now: float) -> None:
+        """Between two pieces of work, and whatever is open. Nothing is drained, and nothing is lost."""
+        turn = Turn.from_key(key, self._manifest.wire_width)
+        self.trainer.rotate(turn, now)
+        self.pipeline.rotate(turn)
+        self.averager.rotate(turn)
+        if self.guard is not None:
+            self.guard.rotate(turn)
 
     def receive(self, lane: Lane, peer: str, frame: Frame, now: float) -> None:
         (self.pipeline if lane is Lane.PIPE else self.averager).receive(peer, frame, now)
@@ -51,11 +92,16 @@ class Replica:
     def tick(self, now: float) -> None:
         self.pipeline.tick(now)
         self.averager.tick(now)
+        lagging = [epoch for epoch in self.pipeline.epochs.values() if epoch >= self.epoch - MAX_LAG]
+        needed = min(self.pipeline.oldest_epoch(), self.averager.oldest_epoch(), *lagging)
+        self.trainer.keyring.discard(needed_epoch=needed, before=now - KEY_GRACE_S)
 
     def work(self, now: float) -> Work | None:
         done = self.pipeline.work(now)
         if done == "step":
             self.averager.stepped(now)
+            if self.guard is not None:
+                self.guard.stepped()
         return done
 
     def take_frames(self) -> list[tuple[Lane, str, Frame]]:
@@ -72,12 +118,26 @@ class Replica:
             steps=self.trainer.optimizer.steps,
             rounds=self.averager.rounds,
             weight=self.averager.weight(now),
+            epoch=self.epoch,
         )
-        return Snapshot(progress, {name: t.to("cpu", copy=True).numpy() for name, t in self._state().items()})
+        tensors = {name: tensor.to("cpu", copy=True).numpy() for name, tensor in self._state().items()}
+        blank = np.zeros(state_sizes(self._manifest, self.stage)["references"], np.float32)
+        return Snapshot(
+            progress, tensors | {"references": blank if self.guard is None else self.guard.references.copy()}
+        )
 
     def replace_weights(self, weights: Tensor) -> None:
         self.trainer.weights.copy_(weights)
         self.trainer.weights_changed()
+
+    def _resume(self, start: Snapshot) -> None:
+        for name, tensor in self._state().items():
+            tensor.copy_(torch.as_tensor(start.tensors[name]))
+        self.trainer.optimizer.make_safe()
+        self.trainer.keyring = Keyring(start.progress.epoch)
+        self.trainer.run_tokens = start.progress.run_tokens
+        self.trainer.optimizer.steps = start.progress.steps
+        self.averager.rounds = start.progress.rounds
 
     def _state(self) -> dict[str, Tensor]:
         optimizer = self.trainer.optimizer

@@ -1,7 +1,7 @@
 """Choosing the node of the next stage that would return a microbatch soonest."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 _SMOOTHING = 0.1
@@ -45,11 +45,11 @@ class Router:
         busy = {peer: route for peer, route in self._routes.items() if route.outstanding}
         self._routes = busy | {peer: self._routes.get(peer) or _Route() for peer in peers}
 
-    def pick(self, now: float) -> str | None:
-        """None means that all are full, which holds the sender back."""
+    def pick(self, now: float, avoided: Callable[[str], bool] = lambda peer: False) -> str | None:
+        """None means that all are full, which holds the sender back. An avoided peer is the last resort."""
         expected = {
             peer: route.expected_s(now)
-            for peer in self._ready
+            for peer in [peer for peer in self._ready if not avoided(peer)] or self._ready
             if (route := self._routes[peer]).outstanding < self._window and route.rests_until <= now
         }
         return min(expected, key=expected.__getitem__, default=None)

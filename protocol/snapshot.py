@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from protocol.messages import Progress
+from protocol.messages.state import Progress
 
 CHUNK_VALUES = 2**16
 CHUNK_BYTES = 4 * CHUNK_VALUES

@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from protocol.errors import BadFrame
 from protocol.identity import Signed, Statement
-from protocol.messages import Settlement
+from protocol.messages.control import Settlement
 from protocol.record import Count, PeerId
 
 

@@ -11,6 +11,7 @@ from protocol.compute import Compute
 from protocol.manifest import Manifest
 from protocol.model import Stage
 from protocol.optimizer import Optimizer
+from protocol.rotation import Keyring, Turn, side_of
 from protocol.shards import Tokens
 from protocol.weights import views
 
@@ -20,6 +21,7 @@ class Pass:
     """A forward pass that awaits its gradient. It keeps its version of the weights alive until then."""
 
     step: int
+    epoch: int
     leaves: list[Tensor]
     z: Tensor | None
     output: Tensor
@@ -32,7 +34,10 @@ class _Version:
 
 
 class Trainer:
+    """Coordinates and their gradients go in and come out in the basis of the current epoch."""
+
     def __init__(self, manifest: Manifest, stage: int, model: Stage, weights: Tensor, compute: Compute) -> None:
+        self.keyring = Keyring(0)
         self.model, self.compute = model, compute
         self.weights = weights.to(compute.device, copy=True)
         self.gradient = torch.zeros_like(self.weights)
@@ -42,10 +47,13 @@ class Trainer:
         """The whole run's count, which sets the learning rate. The driver keeps it current."""
         self.microbatches = 0
         self.stale_microbatches = 0
+        self.staleness_steps = 0.0
+        """Of recent microbatches, on average."""
         self._manifest = manifest
         self._staleness, self._window = manifest.staleness_of(stage), manifest.window_of(stage)
         self._per_step = manifest.microbatches_per_step
         self._gradients = list(views(self.gradient, model.params).values())
+        self._sides = [side_of(param) for param in model.params]
         self._versions: dict[int, _Version] = {}
         self._open: Counter[int] = Counter()
         self._accumulated = 0
@@ -58,31 +66,58 @@ class Trainer:
     def forward(self, z: Tensor | None, tokens: Tokens) -> Pass:
         config = self._manifest.pipeline
         leaves = self._version(self._steps_ahead() if config.look_ahead and config.stash else 0).leaves
-        z = None if z is None else z.detach().requires_grad_()
-        result = Pass(self.optimizer.steps, list(leaves.values()), z, self._run(leaves, z, tokens))
+        z = None if z is None else z.detach().to(self.compute.device).requires_grad_()
+        result = Pass(self.optimizer.steps, self.keyring.epoch, list(leaves.values()), z, self._run(leaves, z, tokens))
         self._open[result.step] += 1
         return result
 
     def backward(self, forward: Pass, output_gradient: Tensor | None) -> Tensor | None:
         """Returns the gradient of z. The weights' gradient is kept, unless it is too stale."""
         self.abandon(forward)
-        fresh = self.optimizer.steps - forward.step <= self._staleness
+        staleness, then, now = self.optimizer.steps - forward.step, forward.epoch, self.keyring.epoch
+        self.staleness_steps += (staleness - self.staleness_steps) / 32
+        fresh = staleness <= self._staleness
+        if output_gradient is not None:
+            output_gradient = self.keyring.convert("outgoing", output_gradient, now, then).to(self.compute.device)
         wanted = (forward.leaves if fresh else []) + ([] if forward.z is None else [forward.z])
         gradients = torch.autograd.grad(forward.output, wanted, output_gradient) if wanted else ()
         self.microbatches += 1
         if fresh:
-            torch._foreach_add_(self._gradients, list(gradients[: len(self._gradients)]))
+            current = [
+                gradient if side is None else self.keyring.convert(side, gradient, then, now)
+                for side, gradient in zip(self._sides, gradients, strict=False)
+            ]
+            torch._foreach_add_(self._gradients, current)
             self._accumulated += 1
         else:
             self.stale_microbatches += 1
-        return None if forward.z is None else gradients[-1]
+        return None if forward.z is None else self.keyring.convert("incoming", gradients[-1], then, now)
 
     def abandon(self, forward: Pass) -> None:
         self._open -= Counter([forward.step])
 
     @torch.no_grad()
     def evaluate(self, z: Tensor | None, tokens: Tokens) -> Tensor:
-        return self._run(self._version(0).leaves, z, tokens)
+        return self._run(self.current_weights(), None if z is None else z.to(self.compute.device), tokens)
+
+    def input_gradient(self, z: Tensor, tokens: Tokens, output_gradient: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The output and the gradient of z, from a pass that leaves no trace."""
+        device = self.compute.device
+        z = z.detach().to(device).requires_grad_()
+        output = self._run({name: leaf.detach() for name, leaf in self.current_weights().items()}, z, tokens)
+        (gradient,) = torch.autograd.grad(output, z, None if output_gradient is None else output_gradient.to(device))
+        return output.detach(), gradient
+
+    def current_weights(self) -> dict[str, Tensor]:
+        """In the precision that this node computes in."""
+        return self._version(0).leaves
+
+    def rotate(self, turn: Turn, now: float) -> None:
+        """A second moment is averaged over the axis that turns, so it stays. Open passes keep their own versions."""
+        self.keyring.add(turn, now)
+        for flat in (self.weights, self.gradient, self.update, self.optimizer.momentum):
+            turn.fold(flat, self.model.params)
+        self._versions.clear()
 
     @property
     def step_is_due(self) -> bool:

@@ -16,12 +16,15 @@ def views(flat: Tensor, params: Sequence[Param]) -> dict[str, Tensor]:
     return {param.name: piece.view(param.shape) for param, piece in zip(params, pieces, strict=True)}
 
 
-def initial_weights(params: Sequence[Param], seed: int) -> Tensor:
-    """Each parameter is drawn on the CPU from its own name, so neither the device nor the cut changes it."""
+def initial_weights(params: Sequence[Param], seed: int, basis_seed: int | None = None) -> Tensor:
+    """Each parameter is drawn on the CPU from its own name, so neither the device nor the cut changes it.
+
+    A stage's encoder and decoder start from one basis, which a stage that will rotate draws from a secret seed.
+    """
     flat = torch.ones(sum(param.size for param in params))
     for param, view in zip(params, views(flat, params).values(), strict=True):
         if param.role == "projection":
-            view.copy_(orthonormal(param.shape[0], param.shape[1], seed))
+            view.copy_(orthonormal(param.shape[0], param.shape[1], seed if basis_seed is None else basis_seed))
         elif param.role != "gain":
             view.normal_(0, param.std, generator=generator(seed, param.name))
     return flat

@@ -18,7 +18,7 @@ from multiaddr import Multiaddr
 
 from protocol.errors import BadFrame, SwarmError
 from protocol.framing import MAX_GREETING_BYTES, PREFIX, Frame, Lane, VersionMismatch, parse_header, parse_prefix
-from protocol.messages import Probe, Probed
+from protocol.messages.door import Probe, Probed
 from swarm.addresses import Address
 
 _TIMEOUT_S = 10.0

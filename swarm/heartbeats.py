@@ -10,7 +10,7 @@ from protocol.errors import BadFrame
 from protocol.framing import Frame, Lane
 from protocol.identity import Signed
 from protocol.liveness import BEAT_S, MAX_SILENCE_S, Patience
-from protocol.messages import Beat
+from protocol.messages.training import Beat
 from protocol.placement import nearest
 from protocol.tally import SampleCount
 from swarm.announcer import Announcer

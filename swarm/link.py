@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 from protocol.errors import BadFrame
 from protocol.framing import MAX_HEADER_BYTES, PREFIX, Frame, Lane, parse_header, parse_prefix
-from protocol.messages import Message, Refusal
+from protocol.messages.common import Message, Refusal
 from swarm.traffic import SLICE_BYTES, Traffic
 
 if TYPE_CHECKING:

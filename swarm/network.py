@@ -13,7 +13,7 @@ from protocol.credentials import check_grant, check_ticket
 from protocol.errors import BadFrame
 from protocol.framing import MAX_GREETING_BYTES, Lane, VersionMismatch
 from protocol.identity import Signed
-from protocol.messages import Hello, Message, Refusal
+from protocol.messages.common import Hello, Message, Refusal
 from swarm.host import Host, Stream
 from swarm.link import LINK_ERRORS, STALL_S, Link, Refused
 from swarm.traffic import Traffic

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from protocol.framing import Frame, Lane
-from protocol.messages import Backward, Forward
+from protocol.messages.training import Backward, Forward
 
 SLICE_BYTES = 2**14
 

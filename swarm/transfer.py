@@ -12,7 +12,8 @@ import numpy as np
 
 from protocol.errors import BadFrame
 from protocol.framing import Lane
-from protocol.messages import Blob, GetChunk, OpenSnapshot, Progress, SnapshotInfo
+from protocol.messages.common import Blob
+from protocol.messages.state import GetChunk, OpenSnapshot, Progress, SnapshotInfo
 from protocol.snapshot import CHUNK_BYTES, Snapshot, chunks_of
 from swarm.link import LINK_ERRORS, STALL_S, Link, Refused
 from swarm.network import Network

@@ -12,9 +12,11 @@ import pytest
 import uvloop
 
 from benchmarks.cluster import ENVIRONMENT, SWARM
+from protocol.compute import CPU
 from protocol.credentials import CLAIM_TTL_S, Claim, Grant, Member, Ticket
 from protocol.identity import Identity
 from protocol.presets import configure
+from protocol.replica import Seat
 
 # Small enough that starting a process costs more than training it.
 MICRO = {
@@ -44,6 +46,11 @@ def identity(name):
 
 
 RUN = identity("run")
+
+
+def seat(seed, compute=CPU):
+    """Its identity is `identity(seed)`."""
+    return Seat(compute, seed, RUN.peer_id, identity(seed))
 
 
 def ticket_for(who, *, run=RUN, expires=None):

@@ -118,9 +118,12 @@ DEPTH = _beside(
     [Row(f"stages_{n}", f"{n} stages", {"stages": n}, SWARM) for n in (4, 8, 16)],
 )
 WIDE = _beside(
-    "wide", _WIDE, (0.007,), [Row("wide", "Everything on, rank 14", {"boundary.rank": 14, "optimizer.lr": 0.01}, SWARM)]
+    "wide",
+    _WIDE,
+    (0.0035, 0.007, 0.014),
+    [Row("wide", "Everything on, rank 14", {"boundary.rank": 14}, SWARM, candidates=_rates(0.005, 0.01, 0.02))],
 )
-GPT2 = _beside("gpt2", _GPT2, (0.014,), [Row("gpt2", "Everything on", {}, SWARM)])
+GPT2 = _beside("gpt2", _GPT2, (0.007, 0.014, 0.028), [Row("gpt2", "Everything on", {}, SWARM)])
 
 
 def _limit(name: str, label: str, settings: Settings, delay: int = 10) -> Row:
@@ -161,6 +164,7 @@ TABLES = {
     "staleness": STALENESS,
 }
 ROWS = {row.name: row for rows in TABLES.values() for row in rows}
-COMMON: Settings = {"stages": 4}
+COMMON: Settings = {"stages": 4, "sentinel.enabled": False}
+"""What the defence costs in loss is measured by `benchmarks.byzantine`."""
 REAL = Row("real", "The simulator", {"stages": 2}, Conditions(replicas=2, averaging_delay_steps=1), "real")
 """What `swarm local` is compared with. On loopback, a share arrives within about a step."""

@@ -13,7 +13,8 @@ from node.coordinator.state import RunState
 from node.lifecycle import alongside, first_of, until
 from protocol.framing import Lane
 from protocol.liveness import MAX_SILENCE_S
-from protocol.messages import Done, Evaluate, Evaluated, Merge, Message
+from protocol.messages.common import Done, Message
+from protocol.messages.state import Evaluate, Evaluated, Merge
 from swarm.link import LINK_ERRORS, Refused
 from swarm.network import Network
 

@@ -12,11 +12,26 @@ from node.coordinator.roster import COPIED_IDENTITY, Roster
 from node.coordinator.state import RunState
 from node.lifecycle import until
 from node.run_folder import RunFolder
-from protocol import messages as m
 from protocol.errors import BadFrame
 from protocol.framing import Lane
 from protocol.identity import Identity
 from protocol.ledger import MAX_LEASES_PER_PEER
+from protocol.messages.common import Blob, Done, Message
+from protocol.messages.control import (
+    AskLease,
+    AskStage,
+    BackUp,
+    DialBack,
+    Dialled,
+    Directive,
+    GetBlob,
+    Granted,
+    Leased,
+    Report,
+    Reporting,
+    Restored,
+)
+from protocol.messages.door import Admitted, Join, Probe, Probed
 from protocol.shards import blob_hash
 from protocol.tally import check_tally
 from swarm.link import STALL_S, Link, Refused
@@ -45,18 +60,18 @@ class Desk:
 
     async def _door(self, link: Link) -> None:
         match await first_message(link):
-            case m.Probe():
+            case Probe():
                 phase = self._state.phase
                 await link.send(
-                    m.Probed(run=self._network.run, role="coordinator", state=phase, stage=None, time=time.time())
+                    Probed(run=self._network.run, role="coordinator", state=phase, stage=None, time=time.time())
                 )
-            case m.Join() as join:
+            case Join() as join:
                 if link.peer not in self._state.peers:
                     with self._saved(link.peer):
                         self._roster.admit(link.peer, join.secret)
                 await self._refuse_rival(link.peer, join.incarnation)
                 ticket, _ = self._roster.papers(link.peer)
-                await link.send(m.Admitted(ticket=ticket), self._manifest.pack())
+                await link.send(Admitted(ticket=ticket), self._manifest.pack())
             case other:
                 raise link.unsolicited(other)
 
@@ -82,39 +97,40 @@ class Desk:
                 del self._reporting[link.peer]
                 self._roster.contacts[link.peer].connected = False
 
-    async def _answer(self, link: Link, request: m.Message) -> m.Message:
+    async def _answer(self, link: Link, request: Message) -> Message:
         peer = link.peer
         match request:
-            case m.Report():
+            case Reporting():
+                report = request.report.open(Report, by=peer)
                 if self._reporting.get(peer) is not link:
-                    await self._refuse_rival(peer, request.incarnation)
-                elif request.incarnation.hex() != self._state.peers[peer].incarnation:
+                    await self._refuse_rival(peer, report.incarnation)
+                elif report.incarnation.hex() != self._state.peers[peer].incarnation:
                     raise link.unsolicited(request)
-                self._on_report(peer, request)
+                self._on_report(peer, report)
                 self._reporting[peer] = link
                 return self._directive(peer)
-            case m.AskStage():
+            case AskStage():
                 with self._saved(peer):
                     self._roster.grant(peer, request)
                 _, grant = self._roster.papers(peer)
                 assert grant is not None
-                return m.Granted(grant=grant)
-            case m.Restored():
+                return Granted(grant=grant)
+            case Restored():
                 self._rewind(peer, request.run_tokens)
                 return self._directive(peer)
-            case m.AskLease():
+            case AskLease():
                 return self._lease(peer, request)
-            case m.DialBack():
-                return m.Dialled(reached=await dial_back(link.address, request.port))
-            case m.BackUp() if link.stage is not None:
+            case DialBack():
+                return Dialled(reached=await dial_back(link.address, request.port))
+            case BackUp() if link.stage is not None:
                 needed = self._backups.enabled and set(self._roster.training(link.stage)) <= {peer}
                 if needed and link.stage == self._state.peers[peer].stage:
                     await self._backups.take(self._network, link.stage, [peer])
-                return m.Done()
+                return Done()
             case _:
                 raise link.unsolicited(request)
 
-    def _on_report(self, peer: str, report: m.Report) -> None:
+    def _on_report(self, peer: str, report: Report) -> None:
         ledger = self._state.ledger
         if report.stage is not None and report.stage not in self._state.peers[peer].held:
             raise Refused(f"stage {report.stage} was never granted to this node")
@@ -131,9 +147,9 @@ class Desk:
         if report.gone:
             log.info("%s (%s) has left", self._state.peers[peer].name, peer)
 
-    def _directive(self, peer: str) -> m.Directive:
+    def _directive(self, peer: str) -> Directive:
         ticket, grant = self._roster.papers(peer)
-        return m.Directive(
+        return Directive(
             phase=self._state.phase,
             time=time.time(),
             manifest=blob_hash(self._manifest.body),
@@ -153,7 +169,7 @@ class Desk:
             )
             state.ledger.rewind(run_tokens // state.manifest.microbatch_tokens)
 
-    def _lease(self, peer: str, request: m.AskLease) -> m.Leased:
+    def _lease(self, peer: str, request: AskLease) -> Leased:
         state = self._state
         if state.peers[peer].stage != 0 or state.phase not in ("waiting", "training"):
             raise Refused("leases are for first-stage nodes, while the run trains")
@@ -163,7 +179,7 @@ class Desk:
             left = -(-(state.manifest.tokens - state.tokens) // state.manifest.microbatch_tokens)
             with self._saved(peer):
                 lease = state.ledger.lease(peer, max(1, min(request.samples, left)))
-        return m.Leased(lease=self._identity.sign(lease))
+        return Leased(lease=self._identity.sign(lease))
 
     @contextmanager
     def _saved(self, peer: str) -> Iterator[None]:
@@ -183,10 +199,10 @@ class Desk:
 
     async def _data(self, link: Link) -> None:
         async with asyncio.timeout(STALL_S):
-            request, _ = await link.expect(m.GetBlob)
+            request, _ = await link.expect(GetBlob)
         try:
             data = await asyncio.to_thread((self._folder.blobs / request.hash).read_bytes)
         except OSError:
             log.warning("%s asked for %s, which cannot be read", link.peer, self._folder.blobs / request.hash)
             raise Refused("the coordinator does not have that shard") from None
-        await link.send(m.Blob(), data)
+        await link.send(Blob(), data)

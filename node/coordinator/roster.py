@@ -12,7 +12,7 @@ from protocol.credentials import CLAIM_TTL_S, Grant, Ticket
 from protocol.errors import SwarmError
 from protocol.identity import Identity, Signed
 from protocol.liveness import Patience
-from protocol.messages import AskStage, Report, WorkerStats
+from protocol.messages.control import AskStage, Report, WorkerStats
 from swarm.link import Refused
 
 log = logging.getLogger(__name__)

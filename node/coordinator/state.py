@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field
 from node.stored import Document
 from protocol.ledger import Ledger
 from protocol.manifest import Manifest
-from protocol.messages import Phase, WorkerStats
+from protocol.messages.common import Phase
+from protocol.messages.control import WorkerStats
 
 
 class PeerRecord(BaseModel):

@@ -11,7 +11,8 @@ from protocol.framing import Lane, VersionMismatch
 from protocol.identity import Signed
 from protocol.invite import Invite
 from protocol.manifest import PROTOCOL_VERSION, Manifest
-from protocol.messages import Admitted, Directive, Join, Probe, Probed
+from protocol.messages.control import Directive
+from protocol.messages.door import Admitted, Join, Probe, Probed
 from swarm.link import Refused
 from swarm.network import GREETING_TIMEOUT_S, Network
 

@@ -13,8 +13,10 @@ from node.worker.standing import Standing
 from protocol.credentials import Ticket
 from protocol.errors import SwarmError
 from protocol.framing import Lane
+from protocol.identity import Identity
 from protocol.invite import Invite
-from protocol.messages import Directive, Message
+from protocol.messages.common import Message
+from protocol.messages.control import Directive, Reporting
 from protocol.tally import SampleCount
 from swarm.link import LINK_ERRORS, Link, Refused
 from swarm.network import Network
@@ -29,10 +31,13 @@ _REPLY_S = 20.0
 
 
 class Control:
-    def __init__(self, network: Network, invite: Invite, standing: Standing, count: SampleCount) -> None:
+    def __init__(
+        self, network: Network, invite: Invite, identity: Identity, standing: Standing, count: SampleCount
+    ) -> None:
         self.online = False
         self.on_reconnect: list[Callable[[], None]] = []
         self._network, self._invite, self._standing, self._count = network, invite, standing, count
+        self._identity = identity
         self._directive: Directive | None = None
         self._wake = asyncio.Event()
         self._skewed = False
@@ -96,7 +101,7 @@ class Control:
     async def _report(self, link: Link, *, gone: bool = False) -> None:
         report = self._standing.report(self._count.news(self._network.host.peer_id), gone=gone)
         grant, asked_at = self._network.grant, time.time()
-        directive = await link.ask(report, Directive, timeout_s=_REPLY_S)
+        directive = await link.ask(Reporting(report=self._identity.sign(report)), Directive, timeout_s=_REPLY_S)
         if self._network.grant is not grant:
             # A new stage was granted while this report was under way, so the directive may still name the old one.
             directive = directive.model_copy(update={"grant": self._network.grant})

@@ -21,8 +21,8 @@ from node.worker.syncing import find_weights
 from node.worker.tenure import Ending, Tenure
 from protocol.framing import Lane
 from protocol.invite import Invite
-from protocol.messages import Probe, Probed
-from protocol.replica import Replica
+from protocol.messages.door import Probe, Probed
+from protocol.replica import Replica, Seat
 from protocol.tally import SampleCount
 from swarm.addresses import prefer_port
 from swarm.host import HostConfig, HostDied
@@ -120,9 +120,8 @@ class Worker:
         start = await find_weights(session, stage)
         for other in {member.stage for member in session.members() if member.claim.state == "training"} - {stage}:
             session.checkpoints(other).delete()
-        replica = await asyncio.to_thread(
-            Replica, session.manifest, stage, session.compute, secrets.randbits(63), start
-        )
+        seat = Seat(session.compute, secrets.randbits(63), session.network.run, session.identity)
+        replica = await asyncio.to_thread(Replica, session.manifest, stage, seat, start)
         return Tenure(session, replica)
 
     async def _door(self, link: Link) -> None:

@@ -14,7 +14,8 @@ from node.worker.session import Session
 from node.worker.shelf import Shelf
 from protocol.ledger import MAX_LEASES_PER_PEER
 from protocol.liveness import BEAT_S
-from protocol.messages import AskLease, Evaluated, Leased
+from protocol.messages.control import AskLease, Leased
+from protocol.messages.state import Evaluated
 from protocol.pipeline import Outcome
 from protocol.samples import Sampler, Window
 from protocol.shards import ShardIndex, Tokens, token_dtype

@@ -20,7 +20,7 @@ from protocol.errors import BadFrame, SwarmError
 from protocol.identity import Identity, Signed
 from protocol.invite import Invite
 from protocol.manifest import Manifest
-from protocol.messages import DialBack, Dialled, Settlement
+from protocol.messages.control import DialBack, Dialled, Settlement
 from protocol.placement import nearest
 from protocol.shards import blob_hash
 from protocol.tally import SampleCount
@@ -71,7 +71,7 @@ class Joining:
         self._volunteer, self._network = volunteer, network
         self._patient = count is not None
         self._count = count or SampleCount(network.run, Settlement(closed=0, open=(), next_lease=0))
-        self._control = Control(network, volunteer.invite, volunteer.standing, self._count)
+        self._control = Control(network, volunteer.invite, volunteer.identity, volunteer.standing, self._count)
         self._reachable_at: tuple[str, ...] = ()
         self._manifest: Signed | None = None
 

@@ -9,7 +9,7 @@ from node.worker.session import Session
 from protocol.credentials import Member
 from protocol.errors import SwarmError
 from protocol.layout import stage_cost
-from protocol.messages import AskStage, Granted
+from protocol.messages.control import AskStage, Granted
 from protocol.placement import choose_move, choose_stage
 from swarm.link import LINK_ERRORS, Refused
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from node.files import write_atomic
 from protocol.errors import BadFrame
 from protocol.framing import Lane
-from protocol.messages import Blob, GetBlob
+from protocol.messages.common import Blob
+from protocol.messages.control import GetBlob
 from protocol.samples import GROUP_SHARDS
 from protocol.shards import MAX_BLOB_BYTES, Tokens, blob_hash, decode_shard
 from swarm.link import LINK_ERRORS, STALL_S

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from node.worker.engine import Vitals
 from protocol.credentials import State
 from protocol.identity import Signed
-from protocol.messages import Report, WorkerStats
+from protocol.messages.control import Report, WorkerStats
 from swarm.traffic import Traffic
 
 log = logging.getLogger(__name__)

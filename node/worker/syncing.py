@@ -8,7 +8,7 @@ import time
 from node.lifecycle import until
 from node.worker.session import Session
 from protocol.layout import state_sizes
-from protocol.messages import Directive, Restored
+from protocol.messages.control import Directive, Restored
 from protocol.snapshot import Mean, Snapshot
 from swarm.link import LINK_ERRORS, Refused
 from swarm.transfer import Download

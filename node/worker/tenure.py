@@ -17,7 +17,9 @@ from node.worker.syncing import merged_weights
 from node.worker.wiring import Wiring
 from protocol.credentials import CLAIM_TTL_S
 from protocol.framing import Lane
-from protocol.messages import BackUp, Done, Evaluate, Merge
+from protocol.messages.common import Done
+from protocol.messages.control import BackUp
+from protocol.messages.state import Evaluate, Merge
 from protocol.pipeline import Outcome
 from protocol.replica import Replica
 from protocol.snapshot import Snapshot

@@ -9,7 +9,7 @@ from node.worker.engine import Engine, Sinks
 from node.worker.session import Session
 from protocol.errors import BadFrame
 from protocol.framing import Frame, Lane
-from protocol.messages import Abort, Backward
+from protocol.messages.training import Abort, Backward
 from protocol.pipeline import Outcome
 from protocol.replica import Replica
 from swarm.channels import Channels, LaneRules

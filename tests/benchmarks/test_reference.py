@@ -28,7 +28,7 @@ PAPERS = {
 
 @pytest.mark.parametrize(("name", "changes"), [("defaults", {}), ("papers", PAPERS)])
 def test_the_loss_follows_the_stored_curve(text, name, changes):
-    manifest = micro(stages=3, model__layers=3, tokens=40_960, **changes)
+    manifest = micro(stages=3, model__layers=3, tokens=40_960, sentinel__enabled=False, **changes)
     simulator = text.simulator(manifest, Conditions(replicas=2, averaging_delay_steps=4))
     simulator.train()
     curve = [*np.reshape(simulator.losses, (10, -1)).mean(1).tolist(), simulator.evaluate()]

@@ -7,7 +7,7 @@ from benchmarks.convergence.trials import measure
 from benchmarks.simulator import Conditions
 from tests.support import micro
 
-QUICK = {"tokens": 8192, "eval_tokens": 256, "model__layers": 2}
+QUICK = {"tokens": 8192, "eval_tokens": 256, "model__layers": 2, "sentinel__enabled": False}
 
 
 def trained(text, conditions, **changes):

@@ -10,13 +10,12 @@ from hypothesis import strategies as st
 
 from node import checkpoints
 from node.checkpoints import Checkpoint, CheckpointStore
-from protocol.compute import CPU
 from protocol.errors import SwarmError
 from protocol.layout import state_sizes
-from protocol.messages import Progress
+from protocol.messages.state import Progress
 from protocol.replica import Replica
 from protocol.snapshot import Snapshot
-from tests.support import RUN, identity, micro, ticket_for
+from tests.support import RUN, identity, micro, seat, ticket_for
 
 MANIFEST = micro(stages=1, model__layers=1)
 
@@ -57,10 +56,10 @@ def test_a_restored_replica_takes_the_very_steps_that_the_original_would(tmp_pat
         while replica.work(0.0):
             pass
 
-    original, store = Replica(MANIFEST, 0, CPU, seed=0), store_of(tmp_path)
+    original, store = Replica(MANIFEST, 0, seat(0)), store_of(tmp_path)
     train(original, batches[:8])
     store.save(Checkpoint(original.snapshot(0.0)))
-    restored = Replica(MANIFEST, 0, CPU, seed=1, start=store.load().snapshot)
+    restored = Replica(MANIFEST, 0, seat(1), start=store.load().snapshot)
     for replica in (original, restored):
         train(replica, batches[8:])
     assert restored.trainer.optimizer.steps == 4

@@ -16,7 +16,7 @@ from node.run_folder import RunFolder
 from node.status import PeerStatus, Status
 from protocol.errors import SwarmError
 from protocol.invite import Invite
-from protocol.messages import WorkerStats
+from protocol.messages.control import WorkerStats
 from tests.support import swarm
 
 

@@ -11,12 +11,12 @@ from protocol.model import DecoderStage
 from protocol.replica import Replica
 from protocol.weights import initial_weights, views
 from swarm.channels import Channels, LaneRules
-from tests.support import in_loop, micro
+from tests.support import in_loop, micro, seat
 from tests.swarm.peers import eventually, peers
 
 
 def wire_up(manifest, stage, networks, outcomes):
-    replica = Replica(manifest, stage, CPU, seed=stage)
+    replica = Replica(manifest, stage, seat(stage))
     replica.pipeline.router.set_ready([network.host.peer_id for network in networks[stage + 1 : stage + 2]])
 
     async def on_frame(peer, frame):
@@ -45,7 +45,9 @@ def autograd(manifest, batches):
 @pytest.mark.parametrize("boundary", ["learned", "dense", "subspace"])
 @in_loop
 async def test_gradients_that_crossed_real_streams_equal_autograds(tmp_path, boundary):
-    manifest = micro(stages=3, boundary__kind=boundary, boundary__codec="fp32", pipeline__staleness=0)
+    manifest = micro(
+        stages=3, boundary__kind=boundary, boundary__codec="fp32", pipeline__staleness=0, sentinel__enabled=False
+    )
     # One short of a step, so that the accumulated gradient is still there to be read.
     batches = np.random.default_rng(0).integers(0, 256, (manifest.microbatches_per_step - 1, 4, 33))
     outcomes = []

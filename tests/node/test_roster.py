@@ -9,7 +9,7 @@ from node.run_folder import RunFolder, RunSpec
 from node.stored import load
 from node.worker.standing import Standing
 from protocol.credentials import CLAIM_TTL_S, Grant, Ticket
-from protocol.messages import AskStage, WorkerStats
+from protocol.messages.control import AskStage, WorkerStats
 from swarm.link import Refused
 from swarm.traffic import Traffic
 from tests.support import identity

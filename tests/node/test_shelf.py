@@ -2,7 +2,8 @@ import numpy as np
 
 from node.worker.shelf import Shelf
 from protocol.framing import Lane
-from protocol.messages import Blob, GetBlob
+from protocol.messages.common import Blob
+from protocol.messages.control import GetBlob
 from protocol.shards import blob_hash, encode_shard
 from tests.support import in_loop
 from tests.swarm.peers import peers

@@ -7,7 +7,8 @@ from protocol.errors import BadFrame
 from protocol.framing import Frame
 from protocol.layout import stage_params
 from protocol.manifest import AveragingConfig
-from protocol.messages import Answer, Done, Offer, Share
+from protocol.messages.common import Done
+from protocol.messages.training import Answer, Offer, Share
 from protocol.model import DecoderStage
 from protocol.partition import Partition
 from protocol.presets import configure

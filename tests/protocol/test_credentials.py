@@ -5,7 +5,7 @@ import pytest
 from protocol.credentials import Grant, Ticket, check_claim, check_ticket
 from protocol.errors import BadFrame
 from protocol.identity import Identity
-from protocol.messages import Done
+from protocol.messages.common import Done
 from tests.support import RUN, claim_for, grant_for, identity, ticket_for
 
 ADA, EVE = identity("ada"), identity("eve")

@@ -8,7 +8,7 @@ from protocol.codec import decode, encode
 from protocol.compute import CPU, Compute
 from protocol.payloads import Payloads
 from protocol.replica import Replica
-from tests.support import micro
+from tests.support import micro, seat
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -18,7 +18,7 @@ TOKENS = np.random.default_rng(0).integers(256, size=(4, 33))
 
 def losses(manifest, compute):
     """Of a few steps through two stages, with their payloads in between."""
-    first, last = (Replica(manifest, stage, compute, stage).trainer for stage in range(2))
+    first, last = (Replica(manifest, stage, seat(stage, compute)).trainer for stage in range(2))
     payloads, found = Payloads(manifest, compute.device, 0), []
     for _ in range(5):
         sent = first.forward(None, TOKENS)
@@ -46,8 +46,11 @@ def test_what_a_gpu_encodes_a_cpu_decodes(codec):
 
 
 def test_a_gpu_and_a_cpu_average_with_each_other():
-    manifest = micro(averaging__parts=1, averaging__codec="fp32")
-    replicas = {"gpu": Replica(manifest, 0, Compute(CUDA, torch.bfloat16), 0), "cpu": Replica(manifest, 0, CPU, 1)}
+    manifest = micro(averaging__parts=1, averaging__codec="fp32", sentinel__enabled=False)
+    replicas = {
+        "gpu": Replica(manifest, 0, seat(0, Compute(CUDA, torch.bfloat16))),
+        "cpu": Replica(manifest, 0, seat(1)),
+    }
     expected = replicas["cpu"].trainer.weights + 1
     replicas["gpu"].trainer.weights += 2
     replicas["gpu"].averager.set_partners(["cpu"])

@@ -1,5 +1,4 @@
 from contextlib import suppress
-from typing import get_args
 
 import msgpack
 import pytest
@@ -7,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from protocol.errors import BadFrame
-from protocol.framing import PREFIX, Frame, VersionMismatch, parse_header, parse_prefix
-from protocol.messages import Backward, Forward, Message, Refusal, Share
+from protocol.framing import KINDS, PREFIX, Frame, VersionMismatch, parse_header, parse_prefix
+from protocol.messages.common import Refusal
+from protocol.messages.training import Backward, Forward, Share
 from protocol.record import printable
 
 counts = st.integers(0, 2**63 - 1)
@@ -35,7 +35,7 @@ def test_a_frame_comes_back_as_it_was_sent(message, payload):
 def test_the_wire_format_is_fixed():
     assert (
         Frame(Forward(id=7, train=True), b"abc").head()
-        == b"\x01\x00\x19\x00\x00\x00\x03\x83\xa4kind\xa7forward\xa2id\x07\xa5train\xc3"
+        == b"\x01\x00\x27\x00\x00\x00\x03\x85\xa4kind\xa7forward\xa2id\x07\xa5train\xc3\xa5epoch\x00\xa4seal\xc4\x00"
     )
 
 
@@ -46,7 +46,7 @@ def test_a_header_that_is_cut_short_is_refused(message, data):
         parse_header(header[: data.draw(st.integers(0, len(header) - 1))])
 
 
-@given(st.sampled_from(get_args(Message)), st.data())
+@given(st.sampled_from(list(KINDS.values())), st.data())
 def test_any_values_in_any_message_parse_to_that_message_or_are_refused(kind, data):
     fields = {name: data.draw(anything) for name in kind.model_fields} | {"kind": kind.model_fields["kind"].default}
     with suppress(BadFrame):

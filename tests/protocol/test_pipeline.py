@@ -6,20 +6,19 @@ import numpy as np
 import pytest
 import torch
 
-from protocol.compute import CPU
 from protocol.errors import BadFrame
 from protocol.framing import Frame, Lane
-from protocol.messages import Abort, Backward, Beat, Forward
+from protocol.messages.training import Abort, Backward, Beat, Forward
 from protocol.pipeline import MAX_ATTEMPTS
 from protocol.replica import Replica
-from tests.support import micro
+from tests.support import micro, seat
 
-MANIFEST = micro(stages=3, boundary__codec="fp32")
+MANIFEST = micro(stages=3, boundary__codec="fp32", sentinel__enabled=False)
 TOKENS = np.random.default_rng(0).integers(0, 256, (4, 33))
 
 
 def node(stage, *routes):
-    replica = Replica(MANIFEST, stage, CPU, seed=0)
+    replica = Replica(MANIFEST, stage, seat(0))
     replica.pipeline.router.set_ready(routes)
     return replica
 

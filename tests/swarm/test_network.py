@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from protocol.framing import PREFIX, Frame, Lane
-from protocol.messages import Blob, Done, Hello
+from protocol.messages.common import Blob, Done, Hello
 from swarm.channels import Channels, LaneRules
 from swarm.link import Refused
 from swarm.network import MAX_STREAMS_PER_PEER

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from protocol.framing import Lane
-from protocol.messages import Progress
+from protocol.messages.state import Progress
 from protocol.snapshot import CHUNK_VALUES, Snapshot
 from swarm.transfer import Donor, Download
 from tests.support import RUN, in_loop

@@ -9,7 +9,9 @@ import pytest
 from benchmarks.cluster import Machine
 from protocol.compute import CPU
 from protocol.framing import Lane
-from protocol.messages import Backward, Done, Forward, Merge
+from protocol.messages.common import Done
+from protocol.messages.state import Merge
+from protocol.messages.training import Backward, Forward
 from protocol.payloads import Payloads
 from protocol.snapshot import CHUNK_BYTES
 from swarm.link import Refused

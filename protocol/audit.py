@@ -1,0 +1,143 @@
+"""A replica's opinion of another node's frame: it recomputes the frame, or runs its own checks on it."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+from torch import Tensor
+
+from protocol.errors import BadFrame
+from protocol.framing import Frame
+from protocol.guard import text_of
+from protocol.likeness import distance, sample
+from protocol.messages.sentinel import SKETCH_VALUES, Audit, Case, Opinion, Review
+from protocol.payloads import Payloads
+from protocol.receipts import Exhibit, Notary, Receipt, basis_of, digest, open_receipt
+from protocol.references import Side
+from protocol.replica import Replica
+from protocol.shards import Tokens
+
+
+def case_file(notary: Notary, signature: bytes) -> Frame | None:
+    """What the accused hands to an auditor."""
+    if (case := notary.case(signature)) is None:
+        return None
+    payloads = [case[0], *(exhibit.payload for exhibit in case[1])]
+    message = Case(inputs=tuple(exhibit.signed for exhibit in case[1]), sizes=tuple(map(len, payloads)))
+    return Frame(message, b"".join(payloads))
+
+
+def sample_of(receipt: Receipt) -> int:
+    """The sample id that a first-stage frame claims to hold."""
+    return int.from_bytes(receipt.basis)
+
+
+def audit(replica: Replica, order: Audit, file: Frame | None, true_tokens: Tokens | None = None) -> Opinion | None:
+    """None if this node cannot tell. On the first stage, `true_tokens` are those of the frame's sample id."""
+    assert replica.guard is not None
+    receipt = open_receipt(order.receipt, run=replica.guard.notary.run)
+    if receipt.stage != replica.stage or receipt.terms.kind == "share":
+        return None
+    if file is None or not isinstance(case := file.message, Case) or len(case.sizes) != len(case.inputs) + 1:
+        return Opinion(finding="withheld")
+    output, *payloads = (file.payload[a:b] for a, b in pairwise([0, *accumulate(case.sizes)]))
+    if digest(output) != receipt.payload or (replica.stage > 0 and basis_of(case.inputs) != receipt.basis):
+        return Opinion(finding="withheld")
+    try:
+        inputs = [Exhibit(*pair) for pair in zip(case.inputs, payloads, strict=True)]
+        sources = _sources(replica, order.receipt.signer, receipt, inputs)
+        if not all(replica.trainer.keyring.reaches(each.terms.epoch) for each in (receipt, *sources)):
+            return None
+        return _recompute(replica, order, receipt, output, list(zip(sources, inputs, strict=True)), true_tokens)
+    except BadFrame:
+        return Opinion(finding="forged")
+    except FloatingPointError:
+        return None
+
+
+def review(replica: Replica, order: Review, payload: bytes) -> Opinion | None:
+    """None if this node cannot tell."""
+    guard, payloads, keyring = replica.guard, replica.pipeline.payloads, replica.trainer.keyring
+    assert guard is not None
+    ids, payload = payload[: order.tokens_bytes], payload[order.tokens_bytes :]
+    receipt = open_receipt(order.receipt, run=guard.notary.run, payload=payload)
+    terms = receipt.terms
+    if receipt.stage + {"forward": 1, "backward": -1, "share": 0}[terms.kind] != replica.stage:
+        return None
+    if not keyring.reaches(terms.epoch):
+        return None
+    if terms.kind == "share":
+        excess = replica.averager.foreignness(terms.number, terms.epoch, payload)
+        return None if excess is None else Opinion(finding="measured", distance=excess)
+    side: Side = "incoming" if terms.kind == "forward" else "outgoing"
+    if side == "incoming":
+        tokens, tensor = payloads.unpack_forward(payload)
+    else:
+        tokens, tensor = payloads.unpack_tokens(ids), payloads.unpack_gradient(payload)
+    if text_of(tokens) != terms.text:
+        return Opinion(finding="measured")  # The accuser's evidence is not what it claims to be.
+    reading = guard.read(side, keyring.convert(side, tensor, terms.epoch, keyring.epoch), tokens)
+    return None if reading is None else Opinion(finding="measured", distance=min(reading.excess, 1e12))
+
+
+def _sources(replica: Replica, accused: str, receipt: Receipt, inputs: Sequence[Exhibit]) -> list[Receipt]:
+    """Raises BadFrame unless these are the frames that such an output needs, and its neighbours sent them to it."""
+    needed = [("forward", receipt.stage - 1)] if receipt.stage else []
+    if receipt.terms.kind == "backward" and not replica.is_last:
+        needed.append(("backward", receipt.stage + 1))
+    sources = [open_receipt(each.signed, run=receipt.run, payload=each.payload) for each in inputs]
+    if [(source.terms.kind, source.stage) for source in sources] != needed:
+        raise BadFrame("forged", "the inputs are not those of this stage")
+    for source in sources:
+        if source.to != accused or source.terms.text != receipt.terms.text:
+            raise BadFrame("forged", "an input is of another node or another microbatch")
+        if source.terms.kind == "backward" and source.terms.value != receipt.terms.value:
+            raise BadFrame("forged", "the loss was changed on its way")
+    return sources
+
+
+def _recompute(
+    replica: Replica,
+    order: Audit,
+    receipt: Receipt,
+    output: bytes,
+    inputs: Sequence[tuple[Receipt, Exhibit]],
+    tokens: Tokens | None,
+) -> Opinion:
+    payloads, keyring = replica.pipeline.payloads, replica.trainer.keyring
+    z = gradient = None
+    for source, exhibit in inputs:
+        if source.terms.kind == "forward":
+            tokens, z = payloads.unpack_forward(exhibit.payload)
+            z = keyring.convert("incoming", z, source.terms.epoch, keyring.epoch)
+        else:
+            gradient = payloads.unpack_gradient(exhibit.payload)
+            gradient = keyring.convert("outgoing", gradient, source.terms.epoch, keyring.epoch)
+    if tokens is None or text_of(tokens) != receipt.terms.text:
+        raise BadFrame("forged", "the tokens are not those of the sample")
+    loss_error = 0.0
+    if receipt.terms.kind == "forward":
+        if text_of(payloads.unpack_forward(output)[0]) != receipt.terms.text:
+            raise BadFrame("forged", "the tokens were changed")
+        result = keyring.convert("outgoing", replica.trainer.evaluate(z, tokens), keyring.epoch, receipt.terms.epoch)
+        claimed, ours = (_centred(payloads, each) for each in (output, payloads.pack_forward(tokens, result)))
+    else:
+        assert z is not None
+        loss, result = replica.trainer.input_gradient(z, tokens, gradient)
+        result = keyring.convert("incoming", result, keyring.epoch, receipt.terms.epoch)
+        claimed, ours = (payloads.unpack_gradient(each) for each in (output, payloads.pack_gradient(result)))
+        if replica.is_last:
+            loss_error = distance(np.array([receipt.terms.value + 1]), np.array([float(loss) + 1]))
+    return Opinion(
+        finding="measured",
+        distance=distance(claimed.numpy(), ours.numpy()),
+        loss_error=loss_error,
+        sketch=sample(ours.numpy(), order.seed, SKETCH_VALUES).tobytes(),
+        inputs=tuple(exhibit.signed for _, exhibit in inputs),
+    )
+
+
+def _centred(payloads: Payloads, payload: bytes) -> Tensor:
+    """The mean holds most of the energy and little of the meaning, so it counts for only a tenth."""
+    z = payloads.unpack_forward(payload)[1]
+    return z - 0.9 * z.mean((0, 1))

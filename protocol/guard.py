@@ -1,0 +1,146 @@
+"""One node's defence: the tensors it accepts, the neighbours it avoids, and what it asks the coordinator to hear."""
+
+import random
+from collections import Counter, deque
+
+import numpy as np
+from torch import Tensor
+
+from protocol.errors import BadFrame
+from protocol.framing import Frame
+from protocol.identity import Signed
+from protocol.manifest import Manifest
+from protocol.messages.sentinel import FAR_OUT, Check, Submit, Verdict
+from protocol.monitor import Monitor, Reading
+from protocol.receipts import KEPT_S, Exhibit, Notary, Receipt, digest, open_receipt
+from protocol.references import Side, monitored_sides, reference_size
+from protocol.rotation import Turn
+from protocol.shards import Tokens
+from protocol.snapshot import Floats
+from protocol.violations import Violations
+
+_HALF_LIFE_STEPS = 25
+_RECENT_TENSORS = 64
+_SHIFT_STREAK = 6
+_GRACE_TENSORS = 12
+_SUSPECT_AUDIT_SHARE = 0.25
+
+
+def text_of(tokens: Tokens) -> bytes:
+    return digest(tokens.astype("<u4").tobytes())[:16]
+
+
+class _Watch:
+    """A monitor, and what it takes to tell a change in the data from a lie."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self.monitor = monitor
+        self.senders: deque[str] = deque(maxlen=_RECENT_TENSORS)
+        self.streak: list[str] = []
+        """The senders of the flagged tensors since the last good one, less those that were suspects already."""
+        self.grace = 0
+
+    @property
+    def has_shifted(self) -> bool:
+        return len(self.streak) >= _SHIFT_STREAK and 2 * len(set(self.streak)) > len(set(self.senders))
+
+
+class Guard:
+    def __init__(self, manifest: Manifest, stage: int, notary: Notary, seed: int, inherited: Floats | None) -> None:
+        sides, size = monitored_sides(manifest, stage), reference_size(manifest)
+        self.notary = notary
+        self.references = np.zeros(len(sides) * size, np.float32) if inherited is None else inherited.copy()
+        self.submissions: list[Frame] = []
+        self.vouched: Counter[str] = Counter()
+        """Microbatches accepted from each neighbour that this node answers for. The driver empties it."""
+        self.checked = self.refused = 0
+        self._config, self._stage, self._random = manifest.sentinel, stage, random.Random(seed)
+        self._violations = Violations(_HALF_LIFE_STEPS)
+        self._watches = {
+            side: _Watch(Monitor(manifest, side, state, self._random.getrandbits(63)))
+            for side, state in zip(sides, self.references.reshape(len(sides), size), strict=True)
+        }
+
+    def avoids(self, peer: str) -> bool:
+        return self._violations.of(peer) > self._config.violations - 1
+
+    def blame(self, peer: str) -> None:
+        """For what cannot be shown to anyone else. It only makes this node avoid the peer."""
+        self._violations.add(peer)
+
+    def stepped(self) -> None:
+        self._violations.forgive(1)
+
+    def rotate(self, turn: Turn) -> None:
+        for side, watch in self._watches.items():
+            watch.monitor.rotate(turn.transforms[side].numpy())
+
+    def read(self, side: Side, tensor: Tensor, tokens: Tokens) -> Reading | None:
+        """None while this node has nothing to compare with."""
+        monitor = self._watches[side].monitor
+        return monitor.read(tensor.numpy(), tokens) if monitor.is_ready else None
+
+    def admit(self, side: Side, exhibit: Exhibit, tensor: Tensor, tokens: Tokens) -> bool:
+        """Whether the tensor may be used. One that may not has touched no reference."""
+        watch, peer = self._watches[side], exhibit.signed.signer
+        reading, violations = watch.monitor.read(tensor.numpy(), tokens), self._violations.of(peer)
+        self.checked += 1
+        watch.senders.append(peer)
+        suspect = self.avoids(peer) and any(not self.avoids(other) for other in set(watch.senders))
+        excused = watch.grace > 0 and not suspect and (reading.excess < FAR_OUT or len(set(watch.senders)) > 1)
+        if reading.excess >= 1 and not excused:
+            ids = tokens.tobytes() if side == "outgoing" else b""
+            self.flag(exhibit, reading.check, reading.excess, ids)
+            if violations < 0.5 and reading.excess < 2:
+                watch.monitor.widen()
+            if not suspect:
+                self._extend_streak(watch, peer)
+            return False
+        share = _SUSPECT_AUDIT_SHARE if violations > 1.5 else self._config.audit_share
+        if self._config.audits and self._random.random() < share:
+            self.submissions.append(Frame(Submit(receipt=exhibit.signed, check="sample", excess=reading.excess)))
+        if suspect:
+            self.refused += 1
+            return False
+        watch.monitor.learn(reading)
+        watch.streak.clear()
+        watch.grace = max(0, watch.grace - 1)
+        if side == "outgoing" or self._stage == 1:
+            self.vouched[peer] += 1
+        return True
+
+    def flag(self, exhibit: Exhibit, check: Check, excess: float, ids: bytes = b"") -> None:
+        """A gradient's payload has no token ids, and a witness needs them."""
+        self.refused += 1
+        self._violations.add(exhibit.signed.signer)
+        message = Submit(receipt=exhibit.signed, check=check, excess=min(excess, 1e12), tokens_bytes=len(ids))
+        self.submissions.append(Frame(message, ids + exhibit.payload))
+
+    def ruled(self, submit: Submit, verdict: Verdict) -> None:
+        peer = submit.receipt.signer
+        if verdict in ("lied", "disputed") and submit.check == "sample":
+            self._violations.add(peer, self._config.violations / 2)
+        elif verdict in ("cleared", "baseless") and submit.is_flag and submit.check != "share":
+            self._violations.add(peer, -1)
+            kind = Receipt.unpack(submit.receipt.body).terms.kind
+            self._watches["incoming" if kind == "forward" else "outgoing"].monitor.widen()
+
+    def culprit(self, taint: Signed | None, tokens: Tokens) -> str | None:
+        """Whose frame ended this microbatch, if the taint shows that. Without it, a liar could taint its own lies."""
+        if taint is None:
+            return None
+        try:
+            receipt = open_receipt(taint, run=self.notary.run)
+        except BadFrame:
+            return None
+        genuine = receipt.terms.text == text_of(tokens) and abs(receipt.time - self.notary.time) <= KEPT_S
+        return taint.signer if genuine and receipt.stage >= self._stage else None
+
+    def _extend_streak(self, watch: _Watch, peer: str) -> None:
+        """When most senders are flagged at once, it is the data that has changed."""
+        watch.streak = [*watch.streak[-_RECENT_TENSORS:], peer]
+        if watch.has_shifted:
+            for sender in watch.streak:
+                self._violations.add(sender, -1)
+            watch.streak.clear()
+            watch.grace = _GRACE_TENSORS

@@ -1,0 +1,22 @@
+"""How alike two replicas' values are, in full or from a sample that a liar cannot foresee."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+FOREIGN = 1.0
+"""Two copies of one model's weights are nearer than this. Unrelated weights of the same size are 1.41 apart."""
+
+Values = NDArray[np.floating[Any]]
+
+
+def distance(a: Values, b: Values) -> float:
+    """‖a − b‖ as a share of the smaller of the two, so that shrinking counts as much as growing."""
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    return float(min(np.linalg.norm(a - b) / (min(np.linalg.norm(a), np.linalg.norm(b)) + 1e-30), 1e9))
+
+
+def sample(values: Values, seed: int, count: int) -> NDArray[np.float32]:
+    # NumPy promises that a bit generator's raw stream never changes between versions.
+    return values.reshape(-1)[np.random.PCG64(seed).random_raw(count) % values.size].astype("<f4")

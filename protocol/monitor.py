@@ -1,0 +1,158 @@
+"""SENTINEL's detector (after arXiv 2603.03592): how far a tensor is from running references of accepted ones.
+
+Tensors are read through a basis that turns with the boundary, so every reference holds across a rotation.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from protocol.manifest import Manifest
+from protocol.messages.sentinel import Check
+from protocol.references import CHECKS, HISTORY, QUANTILES, Side, reference_shapes
+from protocol.shards import Tokens
+from protocol.snapshot import Floats
+
+WARM_UP = 24
+"""Tensors that a monitor takes on trust when it has no references."""
+
+_BETA: dict[Side, float] = {"incoming": 0.9, "outgoing": 0.8}
+_SLOW_BETA = 0.97
+_SAMPLED_ROWS = 512
+_KAPPA = 4.0
+_MAX_SLACK = 8.0
+_SLACK_STEP = 0.25
+_LOW_SIDE = 1.5
+"""A tensor that is unusually close to the references does less harm, and honest ones have a long tail on that side."""
+_MIN_SPREAD = 0.01
+_RIDGE = 0.05
+_TINY = 1e-30
+
+Values = NDArray[np.floating[Any]]
+
+
+@dataclass(frozen=True)
+class Reading:
+    check: Check
+    """The one by which the tensor is furthest out."""
+    excess: float
+    """1 is that check's fence."""
+    scores: Values
+    features: Values
+    buckets: Tokens
+    mean: Values
+    quantiles: Values
+    covariance: Values
+
+
+class Monitor:
+    def __init__(self, manifest: Manifest, side: Side, state: Floats, seed: int) -> None:
+        """It keeps all that it learns in `state`."""
+        shapes = reference_shapes(manifest)
+        pieces = np.split(state, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1])
+        self._of = {name: piece.reshape(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
+        self._side, self._random = side, np.random.default_rng(seed)
+        self._budget = manifest.sentinel.false_flag_share / (2 * (manifest.stages - 1))
+        basis = self._of["basis"]
+        if not np.allclose(basis.T @ basis, np.eye(basis.shape[1]), atol=0.01) or not 0 <= self._learned < 2**24:
+            state.fill(0)
+            basis[:] = np.linalg.qr(self._random.standard_normal(basis.shape))[0]
+
+    @property
+    def is_ready(self) -> bool:
+        return self._learned >= WARM_UP
+
+    def rotate(self, transform: Values) -> None:
+        self._of["basis"][:] = transform.T @ self._of["basis"]
+
+    def read(self, tensor: Floats, tokens: Tokens) -> Reading:
+        """For a tensor (rows, context, rank) and its tokens (rows, context + 1). It changes no reference."""
+        rows = tensor.reshape(-1, tensor.shape[-1])
+        # An activation says most about its own token, and a gradient about the one that should have come next.
+        ids = (tokens[:, :-1] if self._side == "incoming" else tokens[:, 1:]).reshape(-1)
+        with np.errstate(all="ignore"):
+            size = float(np.sqrt(np.square(rows).mean()))
+            if len(rows) > _SAMPLED_ROWS:
+                picks = self._random.choice(len(rows), _SAMPLED_ROWS, replace=False, shuffle=False)
+                rows, ids = rows[picks], ids[picks]
+            features = rows.astype(np.float64) @ self._of["basis"]
+            buckets = ids.astype(np.int64) % len(self._of["token_counts"])
+            mean = features.mean(0)
+            centred = features - mean
+            covariance = centred.T @ centred / len(centred)
+            ranks = (2 * np.arange(QUANTILES) + 1) * len(features) // (2 * QUANTILES)
+            quantiles = np.sort(features, axis=0)[ranks]
+            raw = (size, *self._distances(features, quantiles), *self._structure(features, buckets, covariance))
+            scores = np.log(np.nan_to_num(raw, nan=1 / _TINY).clip(_TINY, 1 / _TINY))
+        excesses = self._excesses(scores)
+        worst = int(excesses.argmax())
+        return Reading(CHECKS[worst], float(excesses[worst]), scores, features, buckets, mean, quantiles, covariance)
+
+    def learn(self, reading: Reading) -> None:
+        if not np.abs(reading.covariance).max() < 1e30:
+            return
+        of, learned = self._of, self._learned
+        fast, slow = (max(1 - beta, 1 / (learned + 1)) for beta in (_BETA[self._side], _SLOW_BETA))
+        of["mean"] += fast * (reading.mean - of["mean"])
+        of["quantiles"] += fast * (reading.quantiles - of["quantiles"])
+        of["covariance"] += fast * (reading.covariance - of["covariance"])
+        of["token_sums"] *= 1 - slow
+        of["token_counts"] *= 1 - slow
+        np.add.at(of["token_sums"], reading.buckets, (reading.features - reading.mean).astype(np.float32))
+        np.add.at(of["token_counts"], reading.buckets, np.float32(1))
+        of["history"][learned % HISTORY] = reading.scores
+        of["learned"][0] = learned + 1 if learned + 1 < 2 * HISTORY else HISTORY
+        self._add_slack(-self._budget)
+
+    def widen(self) -> None:
+        """After a flag that was probably false. Accepted tensors narrow the fences, so they settle at the budget."""
+        self._add_slack(1.0)
+
+    @property
+    def _learned(self) -> int:
+        return int(self._of["learned"][0])
+
+    def _add_slack(self, flags: float) -> None:
+        self._of["slack"][0] = min(max(self._of["slack"][0] + flags * _SLACK_STEP, 0.0), _MAX_SLACK)
+
+    def _distances(self, features: Values, quantiles: Values) -> tuple[float, ...]:
+        """The paper's four: absolute, squared after standardising, flipped signs, and sliced Wasserstein."""
+        mean, spread = self._of["mean"], np.sqrt(np.trace(self._of["covariance"]) / features.shape[1])
+        standardised = (features - features.mean()) / features.std() - (mean - mean.mean()) / (mean.std() + _TINY)
+        return (
+            np.abs(features - mean).mean(),
+            np.square(standardised).mean(),
+            ((features < 0) != (mean < 0)).mean() + 0.1,
+            np.abs(quantiles - self._of["quantiles"]).mean() / spread,
+        )
+
+    def _structure(self, features: Values, buckets: Tokens, covariance: Values) -> tuple[float, ...]:
+        """How unlike their tokens' usual rows and the usual zᵀz these are, and their energy in rare directions."""
+        usual = self._of["token_sums"][buckets] / (self._of["token_counts"][buckets, None] + 1)
+        known = self._of["covariance"].astype(np.float64)
+        ridge = np.eye(len(known)) * (_RIDGE * abs(np.trace(known)) / len(known) + _TINY)
+        try:
+            whitened = np.trace(np.linalg.solve(known + ridge, covariance)) * np.trace(known) / np.trace(covariance)
+        except np.linalg.LinAlgError:
+            whitened = math.nan
+        return 1 - _cosine(features - features.mean(0), usual), 1 - _cosine(covariance, known), whitened
+
+    def _excesses(self, scores: Values) -> Values:
+        """Fences stand at the median ± κ IQR of the recent scores' logarithms."""
+        if not self.is_ready:
+            return np.zeros_like(scores)
+        history = np.sort(self._of["history"][: self._learned], axis=0).astype(np.float64)
+        low, median, high = history[len(history) * np.arange(1, 4) // 4]
+        kappa = _KAPPA + min(max(float(self._of["slack"][0]), 0.0), _MAX_SLACK)
+        fence = kappa * np.clip(high - low, _MIN_SPREAD, 5) * np.where(scores < median, _LOW_SIDE, 1)
+        distance = np.abs(scores - median)
+        # Beyond the fence the logarithm is undone, so that a tensor a thousand times too large counts as such.
+        excesses: Values = distance / fence * np.exp((distance - fence).clip(0, 16))
+        return excesses
+
+
+def _cosine(a: Values, b: Values) -> float:
+    return float(np.vdot(a, b) / (np.linalg.norm(a) * np.linalg.norm(b) + _TINY))

@@ -1,0 +1,254 @@
+"""Settling flags and sampled frames. One peer's word never convicts: it takes the owner's, or most of a panel's.
+
+A hearing is a generator. It yields the orders that it wants sent, and is given the opinions that came back.
+"""
+
+import random
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from statistics import median, median_low
+from typing import Protocol
+
+import numpy as np
+
+from protocol.errors import BadFrame
+from protocol.framing import Frame
+from protocol.identity import Signed
+from protocol.likeness import distance
+from protocol.manifest import SentinelConfig
+from protocol.messages.sentinel import FAR_OUT, SKETCH_VALUES, Audit, Opinion, Review, Submit, Verdict
+from protocol.receipts import Receipt
+from protocol.violations import Violations
+
+PANEL = 7
+
+_SLIGHT = 1.6
+_GROSS = 2.5
+"""As multiples of the distance between honest replicas."""
+_MIN_SLIGHT = 0.25
+_MIN_GROSS = 0.7
+_FIRST_GUESS = 0.5
+_GROSS_LOSS_ERROR = 0.2
+_WELL_INSIDE = 0.5
+_NEAR_FENCE = 0.9
+_HISTORY = 32
+_REMEMBERED = 4096
+
+
+@dataclass(frozen=True)
+class Juror:
+    peer: str
+    volunteer: str
+    """Nodes with the same one have one voice between them."""
+    owner: bool = False
+
+
+class Roll(Protocol):
+    def juror(self, peer: str) -> Juror: ...
+
+    def training(self, stage: int) -> list[str]: ...
+
+    def has_held(self, peer: str, stage: int) -> bool: ...
+
+
+@dataclass
+class Dossier:
+    """What stands against each peer. The coordinator stores it."""
+
+    minor: Violations = field(default_factory=lambda: Violations(25))
+    grave: Violations = field(default_factory=lambda: Violations(400))
+    disputed: Violations = field(default_factory=lambda: Violations(100))
+    withheld: Violations = field(default_factory=lambda: Violations(100))
+
+    def of(self, peer: str) -> float:
+        return self.minor.of(peer) + self.grave.of(peer)
+
+    def forgive(self, steps: float) -> None:
+        for violations in vars(self).values():
+            violations.forgive(steps)
+
+    def clear(self, peer: str) -> None:
+        for violations in vars(self).values():
+            violations.counts.pop(peer, None)
+
+
+@dataclass
+class Finding:
+    verdict: Verdict = "unheard"
+    auditors: dict[str, Opinion] = field(default_factory=dict)
+    witnesses: dict[str, float] = field(default_factory=dict)
+    tolerance: float | None = None
+    """How far from an auditor's result the frame could be."""
+    leads: tuple[Signed, ...] = ()
+    """The frames that an odd but honest one was computed from. The lie may be among them."""
+
+
+Orders = list[tuple[str, Frame]]
+Hearing = Generator[Orders, Sequence[Opinion | None], Finding]
+
+
+class Tribunal:
+    def __init__(self, config: SentinelConfig, roll: Roll, record: Dossier, seed: int) -> None:
+        self.record = record
+        self._config, self._roll, self._random = config, roll, random.Random(seed)
+        self._honest: defaultdict[tuple[int, str], deque[float]] = defaultdict(lambda: deque(maxlen=_HISTORY))
+        self._heard: OrderedDict[tuple[str, bytes, bool], None] = OrderedDict()
+        self._withheld_from: defaultdict[str, set[str]] = defaultdict(set)
+
+    def is_guilty(self, peer: str) -> bool:
+        return self.record.of(peer) > self._config.violations - 1
+
+    def is_disputed(self, peer: str) -> bool:
+        return self.record.disputed.of(peer) > self._config.violations - 1
+
+    def evades_audits(self, peer: str) -> bool:
+        """A slow link can look like this too, so it is never a reason to ban."""
+        return self.record.withheld.of(peer) > 2 * self._config.violations and len(self._withheld_from[peer]) > 1
+
+    def hear(self, accuser: str, submit: Submit, receipt: Receipt, payload: bytes) -> Hearing:
+        """The caller has checked the receipt, and that it is recent and was addressed to the accuser."""
+        accused, flagged, finding = submit.receipt.signer, submit.is_flag, Finding()
+        if not self._is_new((accused, receipt.payload + receipt.terms.text, flagged)):
+            return finding
+        audited = "unheard"
+        if self._config.audits and receipt.terms.kind != "share":
+            audited = yield from self._audit(submit.receipt, receipt, finding)
+        seen = "unheard"
+        if flagged and audited not in ("forged", "gross"):
+            order = Review(receipt=submit.receipt, tokens_bytes=submit.tokens_bytes)
+            seen = yield from self._review(accuser, accused, receipt, Frame(order, payload), finding)
+        finding.verdict = self._rule(accuser, submit, audited, seen)
+        if audited == "sound" and (seen == "outside" or submit.check == "trace"):
+            finding.leads = next(o.inputs for o in finding.auditors.values() if o.finding == "measured")[-1:]
+        return finding
+
+    def _rule(self, accuser: str, submit: Submit, audited: str, seen: str) -> Verdict:
+        accused, record, all_at_once = submit.receipt.signer, self.record, self._config.violations
+        if audited == "withheld":
+            record.withheld.add(accused)
+            self._withheld_from[accused].add(self._roll.juror(accuser).volunteer)
+        elif audited != "unheard":
+            record.withheld.add(accused, -0.25)
+        if audited in ("forged", "gross"):
+            far_out = audited == "forged" or submit.excess >= FAR_OUT
+            record.grave.add(accused, all_at_once if far_out else all_at_once / 2)
+            return "lied"
+        if seen == "inside":
+            record.minor.add(accuser)
+            return "baseless"
+        if audited == "slight" and seen == "outside":
+            record.grave.add(accused, 0.25)
+            record.minor.add(accused, 0.75)
+            return "lied"
+        if audited in ("sound", "slight"):
+            return "cleared"
+        if seen == "outside":
+            record.minor.add(accused)
+            return "upheld"
+        if audited == "contested" or (submit.is_flag and seen == "unheard"):
+            record.disputed.add(accused, 1 if submit.is_flag else all_at_once / 2)
+            return "disputed"
+        return "withheld" if audited == "withheld" else "cleared" if submit.is_flag else "unheard"
+
+    def _audit(
+        self, signed: Signed, receipt: Receipt, finding: Finding
+    ) -> Generator[Orders, Sequence[Opinion | None], str]:
+        """One replica recomputes the frame. Only if that casts doubt on it do the others."""
+        panel, history = self._panel(receipt.stage, signed.signer), self._honest[receipt.stage, receipt.terms.kind]
+        order = Frame(Audit(receipt=signed, seed=self._random.getrandbits(63)))
+        usual = median(history) if len(history) >= 3 else None
+        for jurors in (panel[:1], panel[1:]):
+            opinions = yield [(juror.peer, order) for juror in jurors]
+            for juror, opinion in zip(jurors, opinions, strict=True):
+                if opinion is not None:
+                    finding.auditors[juror.peer] = self._checked(opinion)
+            near = max(_MIN_SLIGHT, 0 if usual is None else _SLIGHT * usual)
+            if finding.auditors and all(_is_within(opinion, near) for opinion in finding.auditors.values()):
+                break
+        if not finding.auditors:
+            return "unheard"
+        measured = [opinion for opinion in finding.auditors.values() if opinion.finding == "measured"]
+        spread = _spread(measured)
+        honest = max(spread or 0.0, usual or 0.0) or _FIRST_GUESS
+        slight, finding.tolerance = max(_MIN_SLIGHT, _SLIGHT * honest), max(_MIN_GROSS, _GROSS * honest)
+        tests: dict[str, Callable[[Opinion], bool]] = {
+            "forged": lambda opinion: opinion.finding == "forged",
+            "withheld": lambda opinion: opinion.finding == "withheld",
+            "gross": lambda opinion: not _is_within(opinion, finding.tolerance or 0.0),
+            "slight": lambda opinion: not _is_within(opinion, slight),
+        }
+        for outcome, test in tests.items():
+            if self._carries({peer: test(opinion) for peer, opinion in finding.auditors.items()}, 2):
+                if spread is not None:
+                    history.append(spread)
+                return outcome
+        if 2 * sum(map(tests["withheld"], finding.auditors.values())) > len(finding.auditors):
+            return "unheard"
+        if 2 * sum(map(tests["gross"], finding.auditors.values())) > len(finding.auditors):
+            return "contested"
+        history.append(median_low(opinion.distance for opinion in measured) if spread is None else spread)
+        return "sound"
+
+    def _review(
+        self, accuser: str, accused: str, receipt: Receipt, order: Frame, finding: Finding
+    ) -> Generator[Orders, Sequence[Opinion | None], str]:
+        """The accuser's replicas say whether the frame is outside their fences too."""
+        stage = receipt.stage + {"forward": 1, "backward": -1, "share": 0}[receipt.terms.kind]
+        panel = self._panel(stage, accuser, accused)
+        opinions = yield [(juror.peer, order) for juror in panel]
+        finding.witnesses = {j.peer: o.distance for j, o in zip(panel, opinions, strict=True) if o is not None}
+        if self._carries({peer: excess < _WELL_INSIDE for peer, excess in finding.witnesses.items()}, 2):
+            return "inside"
+        if self._carries({peer: excess >= _NEAR_FENCE for peer, excess in finding.witnesses.items()}, 1):
+            return "outside"
+        if not finding.witnesses:
+            return "outside" if self._roll.juror(accuser).owner else "unheard"
+        return "unsure"
+
+    def _carries(self, votes: dict[str, bool], quorum: int) -> bool:
+        ayes = [self._roll.juror(peer) for peer, vote in votes.items() if vote]
+        return 2 * len(ayes) > len(votes) and (len(ayes) >= quorum or any(juror.owner for juror in ayes))
+
+    def _panel(self, stage: int, *parties: str) -> list[Juror]:
+        """In an order that nobody can foresee, with one node for each volunteer who is not a party."""
+        jurors = [self._roll.juror(peer) for peer in self._roll.training(stage)]
+        self._random.shuffle(jurors)
+        excluded = {self._roll.juror(party).volunteer for party in parties}
+        return list({j.volunteer: j for j in jurors if j.volunteer not in excluded}.values())[:PANEL]
+
+    def _checked(self, opinion: Opinion) -> Opinion:
+        """Anyone can make a key, so an input counts only if its signer had a place in the run."""
+        for signed in opinion.inputs:
+            if not self._roll.has_held(signed.signer, stage_of(signed)):
+                return Opinion(finding="forged")
+        return opinion
+
+    def _is_new(self, key: tuple[str, bytes, bool]) -> bool:
+        """A refused frame is sent on to other nodes, and must not count once for each."""
+        if key in self._heard:
+            return False
+        self._heard[key] = None
+        if len(self._heard) > _REMEMBERED:
+            self._heard.popitem(last=False)
+        return True
+
+
+def stage_of(signed: Signed) -> int:
+    try:
+        return Receipt.unpack(signed.body).stage
+    except BadFrame:
+        return -1
+
+
+def _is_within(opinion: Opinion, tolerance: float) -> bool:
+    return opinion.finding == "measured" and opinion.distance <= tolerance and opinion.loss_error <= _GROSS_LOSS_ERROR
+
+
+def _spread(opinions: Sequence[Opinion]) -> float | None:
+    """How far apart honest replicas are on this very input: the radius within which most auditors find most others."""
+    sketches = [np.frombuffer(o.sketch, "<f4") for o in opinions if len(o.sketch) == 4 * SKETCH_VALUES]
+    sketches = [sketch for sketch in sketches if np.isfinite(sketch).all()]
+    if len(sketches) < 2:
+        return None
+    return median_low(sorted(distance(a, b) for b in sketches)[len(sketches) // 2] for a in sketches)
