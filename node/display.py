@@ -19,18 +19,28 @@ _LINE_EVERY_S = 5.0
 
 def render(status: Status, *, brief: bool = False) -> RenderableType:
     """`brief` shortens ids, and leaves out the peers that have gone while others remain."""
-    table = Table("Name", "Stage", "State", "Tokens", box=None, header_style="dim", pad_edge=False)
-    table.add_column("Peer", overflow="fold")
+    table = plain_table("Name", "Stage", "State", "Tokens", "Peer")
     present = [peer for peer in status.peers if peer.state not in GONE]
     peers = sorted(present if brief and present else status.peers, key=lambda p: (p.stage is None, p.stage, p.name))
     for peer in peers:
         stage = "" if peer.stage is None else str(peer.stage)
         cells = (peer.name, stage, peer.state, f"{peer.tokens:,}", f"…{peer.id[-8:]}" if brief else peer.id)
-        table.add_row(*map(_plain, cells))
-    notes = [_plain(f"{peer.name}: {peer.note}", "yellow") for peer in peers if peer.note]
+        table.add_row(*map(plain, cells))
+    notes = [plain(f"{peer.name}: {peer.note}", "yellow") for peer in peers if peer.note]
     heldout = [] if status.val_loss is None else [Text(f"Held-out loss: {status.val_loss:.4f} nats per token")]
+    ledger = _ledger(status) if status.volunteers and not brief else []
     bar = ProgressBar(status.budget, min(status.tokens, status.budget), width=60)
-    return Group(_plain(f"{status.name}  {one_line(status)}", "bold"), *heldout, bar, Text(), table, *notes)
+    return Group(plain(f"{status.name}  {one_line(status)}", "bold"), *heldout, bar, Text(), table, *notes, *ledger)
+
+
+def _ledger(status: Status) -> list[RenderableType]:
+    table = plain_table("Volunteer", "Nodes", "Confirmed tokens", "Stages ever held")
+    for volunteer in status.volunteers:
+        held = ", ".join(map(str, volunteer.stages_held))
+        table.add_row(*map(plain, (volunteer.name, str(volunteer.nodes), f"{volunteer.credited_tokens:,}", held)))
+    share = f"The largest share of the stages that a volunteer has held is {status.largest_custody_share:.0%}."
+    flags = f"Rotations: {status.rotations:,}. Flags: {sum(status.flags.values()):,}. Banned: {len(status.banned)}."
+    return [Text(), table, Text(), Text(share), Text(flags)]
 
 
 @contextmanager
@@ -59,8 +69,15 @@ def reading_progress(console: Console) -> Iterator[Callable[[int, int], None]]:
 
 
 def say(console: Console, text: str) -> None:
-    console.print(_plain(text), soft_wrap=True)
+    console.print(plain(text), soft_wrap=True)
 
 
-def _plain(text: str, style: str = "") -> Text:
+def plain_table(*headers: str) -> Table:
+    table = Table(box=None, header_style="dim", pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    return table
+
+
+def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)

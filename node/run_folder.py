@@ -22,7 +22,7 @@ from protocol.presets import configure, flatten, manifest_from
 
 FIXED_KEYS = re.compile(
     r"format|protocol|seed|stages|custody|model\..*|data\..*"
-    r"|boundary\.(kind|rank|anchor_rank)|optimizer\.kind|pipeline\.microbatch_rows"
+    r"|boundary\.(kind|rank|anchor_rank)|optimizer\.kind|pipeline\.microbatch_rows|sentinel\.reserve"
 )
 """Weights, sample ids and what volunteers were promised about custody all rest on these."""
 
@@ -48,6 +48,8 @@ class RunFolder:
         self.blobs = path / "blobs"
         self.invites = path / "invites"
         self.snapshots = path / "snapshots"
+        self.blacklist = path / "blacklist"
+        self.flags = path / "flags"
 
     @property
     def exists(self) -> bool:

@@ -11,6 +11,8 @@ from protocol.messages.control import Gauges, WorkerStats
 class PeerStatus(BaseModel):
     id: str
     name: str
+    invite: str = ""
+    """The id of the invite that admitted it."""
     stage: int | None
     state: str
     """What the peer last reported, or `left`, `lost`, `quarantined` or `banned`."""
@@ -80,7 +82,7 @@ class Status(Document):
     volunteers: list[VolunteerStatus] = []
 
 
-GONE = ("left", "lost", "banned")
+GONE = ("left", "lost", "banned", "quarantined")
 
 
 def read_status(folder: RunFolder) -> Status:

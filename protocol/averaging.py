@@ -218,7 +218,7 @@ class Averager:
             if (excess := foreignness(theirs, ours, kinds)) >= 1:
                 # A copy that is behind cannot tell whether the fault is its own.
                 if exhibit is not None and opened.weight:
-                    self._guard.flag(exhibit, "share", excess)
+                    self._guard.flag_share(exhibit, excess)
                 return
             if opened.weight:
                 pull, shortened = self._leash.limit(opened.peer, pull, ours, kinds)

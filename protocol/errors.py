@@ -7,6 +7,12 @@ class SwarmError(Exception):
     exit_code = 1
 
 
+class Banned(SwarmError):
+    """So that a service manager can tell that starting again will not help."""
+
+    exit_code = 3
+
+
 class BadFrame(Exception):
     """Bytes from a peer break the protocol. `reason` comes from a small fixed set, since it labels a metric."""
 

@@ -1,7 +1,7 @@
 """One node's defence: the tensors it accepts, the neighbours it avoids, and what it asks the coordinator to hear."""
 
 import random
-from collections import Counter, deque
+from collections import deque
 
 import numpy as np
 from torch import Tensor
@@ -36,13 +36,14 @@ class _Watch:
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
         self.senders: deque[str] = deque(maxlen=_RECENT_TENSORS)
-        self.streak: list[str] = []
-        """The senders of the flagged tensors since the last good one, less those that were suspects already."""
+        self.streak: list[tuple[Submit, bytes]] = []
+        """The flags since the last good tensor, less those of suspects. They wait until it is clear what they mean."""
         self.grace = 0
 
     @property
     def has_shifted(self) -> bool:
-        return len(self.streak) >= _SHIFT_STREAK and 2 * len(set(self.streak)) > len(set(self.senders))
+        flagged = {submit.receipt.signer for submit, _ in self.streak}
+        return len(self.streak) >= _SHIFT_STREAK and 2 * len(flagged) > len(set(self.senders))
 
 
 class Guard:
@@ -51,8 +52,6 @@ class Guard:
         self.notary = notary
         self.references = np.zeros(len(sides) * size, np.float32) if inherited is None else inherited.copy()
         self.submissions: list[Frame] = []
-        self.vouched: Counter[str] = Counter()
-        """Microbatches accepted from each neighbour that this node answers for. The driver empties it."""
         self.checked = self.refused = 0
         self._config, self._stage, self._random = manifest.sentinel, stage, random.Random(seed)
         self._violations = Violations(_HALF_LIFE_STEPS)
@@ -89,12 +88,14 @@ class Guard:
         suspect = self.avoids(peer) and any(not self.avoids(other) for other in set(watch.senders))
         excused = watch.grace > 0 and not suspect and (reading.excess < FAR_OUT or len(set(watch.senders)) > 1)
         if reading.excess >= 1 and not excused:
-            ids = tokens.tobytes() if side == "outgoing" else b""
-            self.flag(exhibit, reading.check, reading.excess, ids)
+            # A gradient's payload has no token ids, and a witness needs them.
+            flag = self._flag(exhibit, reading.check, reading.excess, tokens.tobytes() if side == "outgoing" else b"")
             if violations < 0.5 and reading.excess < 2:
                 watch.monitor.widen()
-            if not suspect:
-                self._extend_streak(watch, peer)
+            if suspect:
+                self.submissions.append(Frame(*flag))
+            else:
+                self._extend_streak(watch, flag)
             return False
         share = _SUSPECT_AUDIT_SHARE if violations > 1.5 else self._config.audit_share
         if self._config.audits and self._random.random() < share:
@@ -103,24 +104,21 @@ class Guard:
             self.refused += 1
             return False
         watch.monitor.learn(reading)
+        self.submissions += [Frame(*flag) for flag in watch.streak]
         watch.streak.clear()
         watch.grace = max(0, watch.grace - 1)
-        if side == "outgoing" or self._stage == 1:
-            self.vouched[peer] += 1
         return True
 
-    def flag(self, exhibit: Exhibit, check: Check, excess: float, ids: bytes = b"") -> None:
-        """A gradient's payload has no token ids, and a witness needs them."""
-        self.refused += 1
-        self._violations.add(exhibit.signed.signer)
-        message = Submit(receipt=exhibit.signed, check=check, excess=min(excess, 1e12), tokens_bytes=len(ids))
-        self.submissions.append(Frame(message, ids + exhibit.payload))
+    def flag_share(self, exhibit: Exhibit, excess: float) -> None:
+        self.submissions.append(Frame(*self._flag(exhibit, "share", excess, b"")))
 
     def ruled(self, submit: Submit, verdict: Verdict) -> None:
         peer = submit.receipt.signer
         if verdict in ("lied", "disputed") and submit.check == "sample":
             self._violations.add(peer, self._config.violations / 2)
-        elif verdict in ("cleared", "baseless") and submit.is_flag and submit.check != "share":
+        elif (
+            verdict in ("cleared", "baseless") and submit.is_flag and submit.check != "share" and not submit.widespread
+        ):
             self._violations.add(peer, -1)
             kind = Receipt.unpack(submit.receipt.body).terms.kind
             self._watches["incoming" if kind == "forward" else "outgoing"].monitor.widen()
@@ -136,11 +134,18 @@ class Guard:
         genuine = receipt.terms.text == text_of(tokens) and abs(receipt.time - self.notary.time) <= KEPT_S
         return taint.signer if genuine and receipt.stage >= self._stage else None
 
-    def _extend_streak(self, watch: _Watch, peer: str) -> None:
+    def _flag(self, exhibit: Exhibit, check: Check, excess: float, ids: bytes) -> tuple[Submit, bytes]:
+        self.refused += 1
+        self._violations.add(exhibit.signed.signer)
+        submit = Submit(receipt=exhibit.signed, check=check, excess=min(excess, 1e12), tokens_bytes=len(ids))
+        return submit, ids + exhibit.payload
+
+    def _extend_streak(self, watch: _Watch, flag: tuple[Submit, bytes]) -> None:
         """When most senders are flagged at once, it is the data that has changed."""
-        watch.streak = [*watch.streak[-_RECENT_TENSORS:], peer]
+        watch.streak = [*watch.streak[-_RECENT_TENSORS:], flag]
         if watch.has_shifted:
-            for sender in watch.streak:
-                self._violations.add(sender, -1)
+            for submit, payload in watch.streak:
+                self._violations.add(submit.receipt.signer, -1)
+                self.submissions.append(Frame(submit.model_copy(update={"widespread": True}), payload))
             watch.streak.clear()
             watch.grace = _GRACE_TENSORS

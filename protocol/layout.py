@@ -83,6 +83,14 @@ def state_sizes(manifest: Manifest, stage: int) -> dict[str, int]:
     return {"weights": size, "momentum": size, "variance": variance, "references": references}
 
 
+def max_evidence_bytes(manifest: Manifest) -> int:
+    """No signed payload is larger, whatever the codecs, even with its token ids."""
+    frame = 4 * (manifest.microbatch_tokens + 2) * (manifest.wire_width + 2)
+    stages = [stage_params(manifest, stage) for stage in range(manifest.stages)]
+    parts, row = manifest.averaging.parts, manifest.wire_width
+    return max(frame, *(4 * sum(param.size // parts + row for param in params) for params in stages))
+
+
 def param_memory_bytes(param: Param) -> int:
     """Five fp32 copies (weights, gradient, momentum, last update, drift), up to three in bf16, and Adam's variance."""
     return param.size * (26 if param.role == "matrix" else 30)

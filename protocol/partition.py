@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from protocol.epochs import side_of
 from protocol.layout import Param
 from protocol.references import Side
-from protocol.rotation import side_of
 from protocol.seeds import derive_seed
 from protocol.weights import views
 

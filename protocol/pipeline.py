@@ -4,7 +4,7 @@ It holds tensors in the basis of its own epoch. Of two neighbours, the one that 
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -80,8 +80,10 @@ class Pipeline:
         self.service_s = 0.0
         """What one microbatch costs this node. The driver measures it."""
         self.retries = 0
+        self.vouched: Counter[str] = Counter()
+        """Microbatches accepted from the next stage, and from the first. The driver empties it."""
         self._trainer, self._guard = trainer, guard
-        self._first, self._last = stage == 0, stage == manifest.stages - 1
+        self._first, self._second, self._last = stage == 0, stage == 1, stage == manifest.stages - 1
         self._per_sender = 2 * manifest.window_of(max(stage - 1, 0))
         self._queued: deque[_Microbatch] = deque()
         self._unsent: deque[_Microbatch] = deque()
@@ -189,6 +191,8 @@ class Pipeline:
                 self._give_up(microbatch, retry=exhibit is None, taint=exhibit.signed if exhibit else None)
                 return
             microbatch.inputs.append(exhibit)
+        if self._second and message.train:
+            self.vouched[peer] += 1
         self._queued.append(microbatch)
 
     def _on_backward(self, flight: _Flight, message: Backward, payload: bytes, now: float) -> None:
@@ -206,6 +210,7 @@ class Pipeline:
                 microbatch.inputs.append(exhibit)
             microbatch.output, microbatch.gradient = None, gradient
             self._returned.append(microbatch)
+            self.vouched[flight.peer] += 1
         else:
             self._finish(microbatch, b"")
         del self._flights[message.id]

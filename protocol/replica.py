@@ -111,6 +111,17 @@ class Replica:
             outbox.clear()
         return frames
 
+    def take_submissions(self) -> list[Frame]:
+        """The frames that this node asks the coordinator to hear."""
+        if self.guard is None:
+            return []
+        submissions, self.guard.submissions = self.guard.submissions, []
+        return submissions
+
+    def set_clock(self, wall_time: float) -> None:
+        if self.guard is not None:
+            self.guard.notary.time = int(wall_time)
+
     def snapshot(self, now: float) -> Snapshot:
         progress = Progress(
             stage=self.stage,

@@ -3,56 +3,17 @@
 Both are stored as (width, rank), so both are multiplied by T on the right, and so are coordinates and their gradients.
 """
 
-import hashlib
-import hmac
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from protocol.epochs import side_of, transforms_of
 from protocol.layout import Param
 from protocol.messages.control import EpochKey
 from protocol.references import Side
 from protocol.weights import views
-
-
-def epoch_key(secret: bytes, stages: int, stage: int, epoch: int) -> EpochKey:
-    """Boundary b lies between stages b and b + 1. One seed says nothing of another."""
-
-    def seed(boundary: int) -> bytes | None:
-        label = f"rotation/{boundary}/{epoch}".encode()
-        return hmac.digest(secret, label, "sha256") if 0 <= boundary < stages - 1 else None
-
-    return EpochKey(epoch=epoch, incoming=seed(stage - 1), outgoing=seed(stage))
-
-
-def basis_seed(secret: bytes, stage: int) -> int:
-    """Of a stage's first projections. Were they public, or alike on both sides, the weights would give T away."""
-    return int.from_bytes(hmac.digest(secret, f"basis/{stage}".encode(), "sha256")[:8]) >> 1
-
-
-def haar(seed: bytes, size: int) -> Tensor:
-    """A uniformly random orthogonal (size, size) in float64: the Q of a Gaussian matrix, with its signs corrected.
-
-    The Gaussians come from SHAKE-256 by Box-Muller, so that every machine and library version draws the same.
-    """
-    pairs = -(-size * size // 2)
-    bits = np.frombuffer(hashlib.shake_256(seed).digest(8 * pairs), "<u4")
-    radius, angle = torch.from_numpy((bits + 0.5) / 2**32).view(2, -1)
-    radius, angle = radius.log().mul_(-2).sqrt_(), angle * (2 * torch.pi)
-    gaussians = torch.cat([radius * angle.cos(), radius * angle.sin()])[: size * size]
-    q, r = torch.linalg.qr(gaussians.view(size, size))
-    transform: Tensor = q * r.diagonal().sign()
-    return transform
-
-
-def side_of(param: Param) -> Side | None:
-    """The boundary whose rotation changes `param`."""
-    if param.role != "projection":
-        return None
-    return "incoming" if param.name.endswith(".decoder") else "outgoing"
 
 
 def turned(vectors: Tensor, transform: Tensor) -> Tensor:
@@ -70,8 +31,7 @@ class Turn:
 
     @classmethod
     def from_key(cls, key: EpochKey, rank: int) -> "Turn":
-        seeds: dict[Side, bytes | None] = {"incoming": key.incoming, "outgoing": key.outgoing}
-        return cls(key.epoch, {side: haar(seed, rank) for side, seed in seeds.items() if seed is not None})
+        return cls(key.epoch, {side: torch.from_numpy(matrix) for side, matrix in transforms_of(key, rank).items()})
 
     def fold(self, flat: Tensor, params: Sequence[Param]) -> None:
         """In place, for any flat tensor that is laid out like the weights."""

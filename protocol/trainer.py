@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from protocol.compute import Compute
+from protocol.epochs import side_of
 from protocol.manifest import Manifest
 from protocol.model import Stage
 from protocol.optimizer import Optimizer
-from protocol.rotation import Keyring, Turn, side_of
+from protocol.rotation import Keyring, Turn
 from protocol.shards import Tokens
 from protocol.weights import views
 

@@ -12,6 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
+from protocol.blacklist import Action
 from protocol.errors import BadFrame
 from protocol.framing import Frame
 from protocol.identity import Signed
@@ -64,6 +65,9 @@ class Dossier:
     def of(self, peer: str) -> float:
         return self.minor.of(peer) + self.grave.of(peer)
 
+    def is_disputed(self, peer: str, config: SentinelConfig) -> bool:
+        return self.disputed.of(peer) > config.violations - 1
+
     def forgive(self, steps: float) -> None:
         for violations in vars(self).values():
             violations.forgive(steps)
@@ -96,15 +100,20 @@ class Tribunal:
         self._heard: OrderedDict[tuple[str, bytes, bool], None] = OrderedDict()
         self._withheld_from: defaultdict[str, set[str]] = defaultdict(set)
 
-    def is_guilty(self, peer: str) -> bool:
-        return self.record.of(peer) > self._config.violations - 1
-
-    def is_disputed(self, peer: str) -> bool:
-        return self.record.disputed.of(peer) > self._config.violations - 1
-
-    def evades_audits(self, peer: str) -> bool:
-        """A slow link can look like this too, so it is never a reason to ban."""
-        return self.record.withheld.of(peer) > 2 * self._config.violations and len(self._withheld_from[peer]) > 1
+    def sentence(self, peer: str) -> tuple[Action, str] | None:
+        """What is to be done with the peer now, and why."""
+        record, limit = self.record, self._config.violations
+        if record.of(peer) > limit - 1:
+            if record.grave.of(peer) >= 1:
+                return self._config.penalty, "other replicas recomputed its work, and got other results."
+            return (
+                self._config.penalty,
+                "other volunteers found its tensors, or its accusations, false again and again.",
+            )
+        # A slow link can look like this too, so it is never a reason to ban.
+        if record.withheld.of(peer) > 2 * limit and len(self._withheld_from[peer]) > 1:
+            return "quarantine", "auditors could not get its work from it."
+        return None
 
     def hear(self, accuser: str, submit: Submit, receipt: Receipt, payload: bytes) -> Hearing:
         """The caller has checked the receipt, and that it is recent and was addressed to the accuser."""
@@ -115,7 +124,11 @@ class Tribunal:
         if self._config.audits and receipt.terms.kind != "share":
             audited = yield from self._audit(submit.receipt, receipt, finding)
         seen = "unheard"
-        if flagged and audited not in ("forged", "gross"):
+        # A stage's only node has no peers that its tensors could stand out from.
+        has_peers = any(peer != accused for peer in self._roll.training(receipt.stage))
+        if flagged and submit.widespread and has_peers:
+            seen = "unsure"
+        elif flagged and has_peers and audited not in ("forged", "gross"):
             order = Review(receipt=submit.receipt, tokens_bytes=submit.tokens_bytes)
             seen = yield from self._review(accuser, accused, receipt, Frame(order, payload), finding)
         finding.verdict = self._rule(accuser, submit, audited, seen)
@@ -202,9 +215,7 @@ class Tribunal:
             return "inside"
         if self._carries({peer: excess >= _NEAR_FENCE for peer, excess in finding.witnesses.items()}, 1):
             return "outside"
-        if not finding.witnesses:
-            return "outside" if self._roll.juror(accuser).owner else "unheard"
-        return "unsure"
+        return "unsure" if finding.witnesses else "unheard"
 
     def _carries(self, votes: dict[str, bool], quorum: int) -> bool:
         ayes = [self._roll.juror(peer) for peer, vote in votes.items() if vote]

@@ -49,13 +49,14 @@ class Directory:
         self._members: dict[str, Member] = {}
 
     def members(self, stage: int | None = None) -> list[Member]:
-        """Everyone but ourselves."""
+        """Everyone but ourselves and those on the blacklist."""
         now = time.time()
         self._members = {peer: member for peer, member in self._members.items() if member.claim.expires > now}
-        return [member for member in self._members.values() if stage in (None, member.stage)]
+        barred = self._network.barred.peers
+        return [m for m in self._members.values() if stage in (None, m.stage) and m.peer not in barred]
 
     def get(self, peer: str) -> Member | None:
-        member = self._members.get(peer)
+        member = None if peer in self._network.barred.peers else self._members.get(peer)
         return member if member is not None and member.claim.expires > time.time() else None
 
     def add(self, claim: Signed) -> None:

@@ -1,4 +1,4 @@
-"""Heartbeats with a bounded set of neighbours. They say who is alive and ready, and carry claims and tallies."""
+"""Heartbeats with a bounded set of neighbours. They say who is alive and ready, and carry what must spread."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from protocol.errors import BadFrame
 from protocol.framing import Frame, Lane
 from protocol.identity import Signed
 from protocol.liveness import BEAT_S, MAX_SILENCE_S, Patience
-from protocol.messages.training import Beat
+from protocol.messages.training import Beat, NewBlacklist
 from protocol.placement import nearest
 from protocol.tally import SampleCount
 from swarm.announcer import Announcer
@@ -35,6 +35,8 @@ class _Neighbour:
     claim_sent: Signed | None = None
     tallies_sent: set[bytes] = field(default_factory=set)
     gossiped_at: float = 0.0
+    epoch: int | None = None
+    blacklist_sent: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Heartbeats:
     ) -> None:
         self._network, self._directory, self._announcer, self._count = network, directory, announcer, count
         self._stage, self._listeners = stage, listeners
-        self._ready = False
+        self._ready, self._epoch = False, 0
         self._neighbours: dict[str, _Neighbour] = {}
         self._patience: dict[str, Patience] = {}
         self._lost_at: dict[str, float] = {}
@@ -77,6 +79,12 @@ class Heartbeats:
         if ready != self._ready:
             self._ready = ready
             self._beat_all(time.monotonic())
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def epochs(self) -> dict[str, int]:
+        return {peer: neighbour.epoch for peer, neighbour in self._neighbours.items() if neighbour.epoch is not None}
 
     async def run(self) -> None:
         try:
@@ -111,7 +119,9 @@ class Heartbeats:
     def _beat(self, peer: str, neighbour: _Neighbour, tallies: tuple[Signed, ...]) -> None:
         claim = None if neighbour.claim_sent == self._announcer.claim else self._announcer.claim
         neighbour.claim_sent = self._announcer.claim
-        self._channels.send(peer, Frame(Beat(ready=self._ready, claim=claim, tallies=tallies)))
+        serial = self._network.barred.serial
+        beat = Beat(ready=self._ready, epoch=self._epoch, blacklist_serial=serial, claim=claim, tallies=tallies)
+        self._channels.send(peer, Frame(beat))
 
     def _unsent_tallies(self, neighbour: _Neighbour) -> tuple[Signed, ...]:
         current = {tally.signature: tally for tally in self._count.tallies()}
@@ -140,6 +150,9 @@ class Heartbeats:
     async def _on_beat(self, peer: str, frame: Frame) -> None:
         beat = frame.message
         try:
+            if isinstance(beat, NewBlacklist):
+                self._network.bar(beat.blacklist)
+                return
             if not isinstance(beat, Beat):
                 raise BadFrame("unsolicited", beat.kind)
             if beat.claim is not None:
@@ -155,8 +168,12 @@ class Heartbeats:
         self._patience.setdefault(peer, Patience(time.monotonic()))
         neighbour = self._neighbours[peer]
         neighbour.tallies_sent.update(tally.signature for tally in beat.tallies)
-        if neighbour.ready != beat.ready or beat.claim is not None:
-            neighbour.ready = beat.ready
+        barred = self._network.barred
+        if barred.signed is not None and max(beat.blacklist_serial, neighbour.blacklist_sent) < barred.serial:
+            neighbour.blacklist_sent = barred.serial
+            self._channels.send(peer, Frame(NewBlacklist(blacklist=barred.signed)))
+        if (neighbour.ready, neighbour.epoch) != (beat.ready, beat.epoch) or beat.claim is not None:
+            neighbour.ready, neighbour.epoch = beat.ready, beat.epoch
             self._listeners.on_change()
 
     def _on_lost(self, peer: str) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 from protocol.errors import BadFrame
 from protocol.framing import MAX_HEADER_BYTES, PREFIX, Frame, Lane, parse_header, parse_prefix
-from protocol.messages.common import Message, Refusal
+from protocol.messages.common import Message, Refusal, Sanction
 from swarm.traffic import SLICE_BYTES, Traffic
 
 if TYPE_CHECKING:
@@ -23,9 +23,9 @@ M = TypeVar("M", bound=Message)
 class Refused(Exception):
     """The peer understood, and said no."""
 
-    def __init__(self, text: str, *, final: bool = False) -> None:
+    def __init__(self, text: str, *, final: bool = False, sanction: Sanction | None = None) -> None:
         super().__init__(text)
-        self.final = final
+        self.final, self.sanction = final, sanction
 
 
 LINK_ERRORS = (OSError, BadFrame, Refused)
@@ -53,6 +53,11 @@ class Link:
             self._writer.transport.abort()
         else:
             self._writer.close()
+
+    def cut(self) -> None:
+        """Close it under whoever is reading it. What has arrived and is still unread is lost."""
+        self._reader.set_exception(ConnectionResetError("the peer is on the blacklist"))
+        self._writer.transport.abort()
 
     async def linger(self, timeout_s: float) -> None:
         """Let the peer hang up first. p2pd may reset a stream that we close, and with it what the peer has not read."""
@@ -105,7 +110,7 @@ class Link:
         if isinstance(message, kind):
             return message
         if isinstance(message, Refusal):
-            raise Refused(message.text, final=message.final)
+            raise Refused(message.text, final=message.final, sanction=message.sanction)
         raise self.unsolicited(message)
 
     def unsolicited(self, message: Message) -> BadFrame:

@@ -8,7 +8,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
+from weakref import WeakSet
 
+from protocol.blacklist import Barred
 from protocol.credentials import check_grant, check_ticket
 from protocol.errors import BadFrame
 from protocol.framing import MAX_GREETING_BYTES, Lane, VersionMismatch
@@ -38,6 +40,9 @@ class Network:
         self.handlers: dict[Lane, Handler] = {Lane.HELLO: _say_nothing}
         """Streams on a lane with no handler are refused."""
         self.addresses: dict[str, tuple[str, ...]] = {}
+        self.barred = Barred(run)
+        self.refusal_for: Callable[[str], Refused | None] = self._refuse_if_barred
+        self._links: WeakSet[Link] = WeakSet()
         self._ticket_expiry: dict[str, float] = {}
         self._streams: Counter[str] = Counter()
         self._strangers = 0
@@ -56,15 +61,26 @@ class Network:
     def remember(self, peer: str, addresses: tuple[str, ...]) -> None:
         _put(self.addresses, peer, addresses)
 
+    def bar(self, blacklist: Signed) -> None:
+        """Holds at once, on open streams too."""
+        if newly := self.barred.update(blacklist):
+            for link in [link for link in self._links if link.peer in newly]:
+                link.cut()
+
     async def open(self, peer: str, lane: Lane) -> Link:
+        if peer in self.barred.peers:
+            raise Refused(f"{peer} is on the blacklist")
         if peer in self.addresses:
             await self.host.connect(peer, self.addresses[peer])
         link = Link(await self.host.open_stream(peer, lane.protocol_id), lane, self.traffic)
+        self._links.add(link)
         if lane is Lane.DOOR:
             return link
         try:
             await self._greet(link)
             await self._check_greeting(link)
+            if peer in self.barred.peers:
+                raise Refused(f"{peer} is on the blacklist")
         except BaseException:
             link.close()
             raise
@@ -77,7 +93,10 @@ class Network:
                 (await self.open(peer, Lane.HELLO)).close()
             except LINK_ERRORS:
                 return False
-        return True
+        return peer not in self.barred.peers
+
+    def _refuse_if_barred(self, peer: str) -> Refused | None:
+        return Refused("you are on the blacklist") if peer in self.barred.peers else None
 
     async def _greet(self, link: Link) -> None:
         if self.ticket is None:
@@ -103,6 +122,7 @@ class Network:
             self.traffic.bad_frames["too_many_streams"] += 1
             link.close()
             return
+        self._links.add(link)
         self._streams[link.peer] += 1
         self._strangers += stranger
         task = asyncio.create_task(self._serve(link))
@@ -121,6 +141,8 @@ class Network:
         try:
             if link.lane is not Lane.DOOR:
                 await self._check_greeting(link)
+            if (refusal := self.refusal_for(link.peer)) is not None:
+                raise refusal
             handler = self.handlers.get(link.lane)
             if handler is None:
                 raise Refused(f"this node does not serve the {link.lane} lane now")
@@ -131,8 +153,9 @@ class Network:
         except (BadFrame, Refused) as error:
             log.debug("Refused %s on the %s lane: %s", link.peer, link.lane, error)
             final = isinstance(error, VersionMismatch) or (isinstance(error, Refused) and error.final)
+            sanction = error.sanction if isinstance(error, Refused) else None
             with suppress(OSError):
-                await link.send(Refusal(text=str(error)[:1000], final=final))
+                await link.send(Refusal(text=str(error)[:1000], final=final, sanction=sanction))
                 await link.linger(_LINGER_S)
         except OSError as error:
             log.debug("The %s stream from %s ended: %r", link.lane, link.peer, error)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from node.cli import hosting, operating, volunteering
+from node.cli import hosting, operating, policing, volunteering
 from protocol.errors import SwarmError
 
 app = typer.Typer(
@@ -21,6 +21,9 @@ for command in (
     hosting.invite,
     volunteering.join,
     operating.status,
+    policing.flags,
+    policing.ban,
+    policing.unban,
     operating.probe,
 ):
     app.command()(command)

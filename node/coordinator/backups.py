@@ -8,14 +8,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from node.checkpoints import Checkpoint, CheckpointStore
+from node.coordinator.keys import keys_between
+from node.coordinator.state import RunState
 from node.files import sweep
 from node.run_folder import RunFolder
-from protocol.layout import state_sizes
-from protocol.manifest import Manifest
+from protocol.blueprint import Blueprint
+from protocol.epochs import advance
+from protocol.identity import Identity
 from protocol.snapshot import Snapshot
+from swarm.donor import Donor
+from swarm.download import Download
 from swarm.link import Link, Refused
 from swarm.network import Network
-from swarm.transfer import Donor, Download
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +29,14 @@ _RETRY_S = 10.0
 class Backups:
     """Under `sealed` custody it takes none, and workers would refuse it if it asked."""
 
-    def __init__(self, folder: RunFolder, run: str, manifest: Manifest) -> None:
-        stages = range(manifest.stages)
+    def __init__(self, folder: RunFolder, identity: Identity, state: RunState) -> None:
+        run, manifest, stages = identity.peer_id, state.manifest, range(state.manifest.stages)
         sweep(folder.snapshots)
         self.enabled = manifest.custody == "owner"
-        self._manifest = manifest
+        self._identity, self._state, self._manifest = identity, state, manifest
+        self._blueprints = [Blueprint.of(manifest, stage) for stage in stages]
         self._stores = [CheckpointStore(folder.snapshots, run, manifest, stage) for stage in stages]
-        self._donors = [Donor(run, stage, partial(self._load, stage), sealed=False) for stage in stages]
+        self._donors = [Donor(run, each, partial(self._load, each.stage), sealed=False) for each in self._blueprints]
         self._taking = asyncio.Lock()
         self._locks = [asyncio.Lock() for _ in stages]
         self._saved_at = [files[0].stat().st_mtime if (files := store.files()) else None for store in self._stores]
@@ -56,7 +61,7 @@ class Backups:
     async def take(self, network: Network, stage: int, peers: Sequence[str]) -> bool:
         """One stage at a time, since each is held in memory until it is whole."""
         async with self._taking:
-            snapshot = await Download(network, stage, state_sizes(self._manifest, stage)).fetch(peers)
+            snapshot = await Download(network, self._blueprints[stage]).fetch(peers)
             if snapshot is None:
                 return False
             async with self._locks[stage]:
@@ -72,9 +77,12 @@ class Backups:
         await self._donors[link.stage].serve(link)
 
     async def _load(self, stage: int) -> Snapshot:
+        """In the present epoch, so that whoever fetches it needs no key from before their time."""
         async with self._locks[stage]:
             checkpoint = await asyncio.to_thread(self._stores[stage].load)
         if checkpoint is None:
             self._saved_at[stage] = None
             raise Refused(f"the coordinator has no snapshot of stage {stage}", final=True)
-        return checkpoint.snapshot
+        since = checkpoint.snapshot.progress.epoch
+        keys = keys_between(self._identity, self._manifest.stages, stage, since, self._state.epoch)
+        return await asyncio.to_thread(advance, self._manifest, checkpoint.snapshot, keys)

@@ -7,9 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from node.coordinator.backups import Backups
-from node.coordinator.roster import Roster
-from node.coordinator.state import RunState
+from node.coordinator.office import Office
 from node.lifecycle import alongside, first_of, until
 from protocol.framing import Lane
 from protocol.liveness import MAX_SILENCE_S
@@ -30,9 +28,9 @@ _EVALUATIONS = 3
 
 
 class Conductor:
-    def __init__(self, state: RunState, roster: Roster, backups: Backups, network: Network, wait_for: int) -> None:
-        self._state, self._roster, self._backups, self._network = state, roster, backups, network
-        self._stages, self._wait_for = range(state.manifest.stages), wait_for
+    def __init__(self, office: Office, network: Network, wait_for: int) -> None:
+        self._state, self._roster, self._backups, self._network = office.state, office.roster, office.backups, network
+        self._stages, self._wait_for = range(office.state.manifest.stages), wait_for
 
     async def run(self) -> None:
         """Goes on from the stored phase. Each step can be taken twice, so a crash anywhere does no harm."""
@@ -104,32 +102,52 @@ class Conductor:
         await _persist(evaluate, "evaluate")
 
     async def _merge(self, stage: int) -> None:
-        """One replica takes the mean of all and the others copy it, so the coordinator need never see weights."""
+        """If most replicas distrust the leader's mean, they try again among themselves."""
+        agreed: list[str] = []
 
         async def merge() -> None:
             await until(lambda: self._roster.training(stage))
-            leader, *others = self._replicas(stage)
-            if others:
-                await self._order(leader, Merge(peers=tuple(others), keep_own=True), Done)
-            for other in others:
-                if other in self._roster.training(stage):
-                    await self._order(other, Merge(peers=(leader,), keep_own=False), Done)
+            group = self._replicas(stage)
+            while 2 * len(dissenters := await self._merge_group(group)) > len(group):
+                group = dissenters
+            agreed[:] = [peer for peer in group if peer not in dissenters]
 
         async def save() -> None:
-            if not await self._backups.take(self._network, stage, self._replicas(stage)):
+            if not set(agreed).intersection(self._roster.training(stage)):
+                await merge()
+            if not await self._backups.take(self._network, stage, agreed):
                 raise Refused("the download or the write failed")
 
         await _persist(merge, f"merge stage {stage}")
         if self._backups.enabled:
             await _persist(save, f"save stage {stage}")
 
+    async def _merge_group(self, group: list[str]) -> list[str]:
+        """The first takes the mean and the others copy it, so we need never see weights. Returns those that refuse."""
+        leader, *others = group
+        dissenters = []
+        if others:
+            await self._order(leader, Merge(peers=tuple(others), keep_own=True), Done)
+        for other in others:
+            try:
+                if self._roster.report_of(other) is not None:
+                    await self._order(other, Merge(peers=(leader,), keep_own=False), Done)
+            except Refused as error:
+                if not error.final:
+                    raise
+                log.warning("%s distrusts the average that %s took", other, leader)
+                dissenters.append(other)
+        return dissenters
+
     async def _evaluate(self) -> None:
         self._state.val_loss = (await self._order(self._replicas(0)[0], Evaluate(), Evaluated)).loss
 
     def _replicas(self, stage: int) -> list[str]:
+        """The most trusted first."""
         if not (replicas := self._roster.training(stage)):
             raise Refused(f"stage {stage} has no node")
-        return replicas
+        peers, dossier = self._state.peers, self._state.dossier
+        return sorted(replicas, key=lambda p: (not peers[p].owner, round(dossier.of(p) + dossier.disputed.of(p))))
 
     async def _order(self, peer: str, order: Message, reply: type[M]) -> M:
         """An order may take hours on a large model, so it lasts as long as the peer keeps reporting."""

@@ -7,11 +7,11 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from node.coordinator.backups import Backups
 from node.coordinator.conductor import Conductor
+from node.coordinator.court import Court
 from node.coordinator.desk import Desk
+from node.coordinator.office import Office
 from node.coordinator.overview import Overview
-from node.coordinator.roster import Roster
 from node.coordinator.state import RunState
 from node.http import HttpAddress, serve_metrics
 from node.invites import CoordinatorAddresses
@@ -52,11 +52,9 @@ class Coordinator:
 
     def __init__(self, folder: RunFolder, settings: CoordinatorSettings) -> None:
         self._folder, self._settings = folder, settings
-        self._identity = folder.identity()
-        self._state = _load_state(folder)
-        self._backups = Backups(folder, self._identity.peer_id, self._state.manifest)
-        self._roster = Roster(folder, self._identity, self._state, self._backups.has)
-        self._overview = Overview(self._identity.peer_id, self._state, self._roster, self._backups)
+        self._office = Office(folder, _load_state(folder))
+        self._identity, self._state = self._office.identity, self._office.state
+        self._overview = Overview(self._office)
 
     async def run(self, stop: asyncio.Event) -> None:
         if self._state.phase == "finished":
@@ -65,7 +63,7 @@ class Coordinator:
         async with serve_metrics(self._settings.http, lambda: coordinator_metrics(self._overview.status())) as url:
             log.info("Metrics are at %s", url)
             try:
-                async with alongside(self._keep_records()):
+                async with alongside(self._keep_records(), self._office.keykeeper.rotate_on_time()):
                     await first_of(stop.wait(), self._stay_online(url))
             finally:
                 self._write_records(with_state=True)
@@ -80,7 +78,7 @@ class Coordinator:
                 await asyncio.sleep(1)
 
     async def _go_online(self, metrics_url: str) -> None:
-        settings, run = self._settings, self._identity.peer_id
+        settings, office, run = self._settings, self._office, self._identity.peer_id
         config = HostConfig(
             self._folder.key_file,
             self._listen_address(),
@@ -93,7 +91,9 @@ class Coordinator:
             network = Network(host, run, Traffic())
             network.ticket = self._identity.sign(Ticket(peer=run, name="coordinator", expires=2.0**53))
             try:
-                Desk(self._folder, self._identity, self._state, self._roster, self._backups, network)
+                office.sanctions.enforce_on(network)
+                Desk(office, network)
+                court = Court(office, network)
                 directory = Directory(network, await start_dht(network, stores=True), self._state.manifest.stages)
                 await network.listen()
                 known = CoordinatorAddresses(
@@ -102,8 +102,8 @@ class Coordinator:
                 known.save(self._folder.addresses_file)
                 for address in host.addresses:
                     log.info("Listening at %s/p2p/%s", address, run)
-                async with alongside(*self._call_back(network, directory)):
-                    await Conductor(self._state, self._roster, self._backups, network, settings.wait_for).run()
+                async with alongside(office.sanctions.watch(), court.forgive(), *self._call_back(network, directory)):
+                    await Conductor(office, network, settings.wait_for).run()
             finally:
                 await network.close()
 

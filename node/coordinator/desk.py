@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 
-from node.coordinator.backups import Backups
-from node.coordinator.roster import COPIED_IDENTITY, Roster
-from node.coordinator.state import RunState
+from node.coordinator.office import Office
+from node.coordinator.roster import COPIED_IDENTITY
+from node.invites import invite_id
 from node.lifecycle import until
-from node.run_folder import RunFolder
 from protocol.errors import BadFrame
 from protocol.framing import Lane
-from protocol.identity import Identity
 from protocol.ledger import MAX_LEASES_PER_PEER
 from protocol.messages.common import Blob, Done, Message
 from protocol.messages.control import (
+    AskKeys,
     AskLease,
+    AskOrigin,
     AskStage,
     BackUp,
     DialBack,
@@ -44,18 +44,17 @@ _RIVAL_WAIT_S = 3.0
 
 
 class Desk:
-    def __init__(
-        self, folder: RunFolder, identity: Identity, state: RunState, roster: Roster, backups: Backups, network: Network
-    ) -> None:
-        self._folder, self._identity, self._state = folder, identity, state
-        self._roster, self._backups, self._network = roster, backups, network
-        self._manifest = identity.sign(state.manifest)
+    def __init__(self, office: Office, network: Network) -> None:
+        self._folder, self._identity, self._state = office.folder, office.identity, office.state
+        self._roster, self._backups, self._network = office.roster, office.backups, network
+        self._sanctions, self._keykeeper = office.sanctions, office.keykeeper
+        self._manifest = office.identity.sign(office.state.manifest)
         self._reporting: dict[str, Link] = {}
         network.handlers |= {
             Lane.DOOR: self._door,
             Lane.CONTROL: self._control,
             Lane.DATA: self._data,
-            Lane.STATE: backups.serve,
+            Lane.STATE: office.backups.serve,
         }
 
     async def _door(self, link: Link) -> None:
@@ -67,6 +66,8 @@ class Desk:
                 )
             case Join() as join:
                 if link.peer not in self._state.peers:
+                    if (refusal := self._sanctions.refusal(invite_id(join.secret))) is not None:
+                        raise refusal
                     with self._saved(link.peer):
                         self._roster.admit(link.peer, join.secret)
                 await self._refuse_rival(link.peer, join.incarnation)
@@ -118,6 +119,10 @@ class Desk:
             case Restored():
                 self._rewind(peer, request.run_tokens)
                 return self._directive(peer)
+            case AskKeys():
+                return self._keykeeper.keys(peer, request)
+            case AskOrigin():
+                return self._keykeeper.origin(peer, request.stage)
             case AskLease():
                 return self._lease(peer, request)
             case DialBack():
@@ -149,6 +154,7 @@ class Desk:
 
     def _directive(self, peer: str) -> Directive:
         ticket, grant = self._roster.papers(peer)
+        report, barred = self._roster.report_of(peer), self._network.barred
         return Directive(
             phase=self._state.phase,
             time=time.time(),
@@ -158,6 +164,9 @@ class Desk:
             grant=grant,
             allowed=tuple(self._roster.allowed(peer)),
             absent=self._roster.absent(),
+            epoch=self._state.epoch,
+            credited_tokens=self._state.peers[peer].credited * self._state.manifest.microbatch_tokens,
+            blacklist=barred.signed if report is None or report.blacklist_serial < barred.serial else None,
         )
 
     def _rewind(self, peer: str, run_tokens: int) -> None:

@@ -4,17 +4,18 @@ import time
 from collections import deque
 from statistics import fmean
 
-from node.coordinator.backups import Backups
-from node.coordinator.roster import Roster
-from node.coordinator.state import PeerRecord, RunState
-from node.status import PeerStatus, StageStatus, Status
+from node.coordinator.office import Office
+from node.coordinator.state import PeerRecord
+from node.status import PeerStatus, StageStatus, Status, VolunteerStatus
+from protocol.messages.control import Gauges
 
 _WINDOW_LIMITED = 0.25
 
 
 class Overview:
-    def __init__(self, run: str, state: RunState, roster: Roster, backups: Backups) -> None:
-        self._run, self._state, self._roster, self._backups = run, state, roster, backups
+    def __init__(self, office: Office) -> None:
+        self._run, self._state, self._roster = office.identity.peer_id, office.state, office.roster
+        self._backups, self._sanctions = office.backups, office.sanctions
         self._counts: deque[tuple[float, int]] = deque()
 
     def status(self) -> Status:
@@ -25,11 +26,13 @@ class Overview:
         empty = [] if state.phase == "finished" else self._roster.empty_stages()
         size, tokens = manifest.microbatch_tokens, max(state.tokens, 1)
         pipe_bytes = sum(peer.totals.sent_bytes.get("pipe", 0) for peer in peers)
+        volunteers = self._volunteers()
+        held = max((len(volunteer.stages_held) for volunteer in volunteers if not volunteer.owner), default=0)
         return Status(
             run=self._run,
             name=manifest.name,
             phase="paused" if empty and state.phase != "waiting" else state.phase,
-            note=" ".join(map(self._why_empty, empty[:3])) or self._speed_note(peers),
+            note=" ".join(map(self._why_empty, empty[:3])) or _dispute_note(peers) or self._speed_note(peers),
             budget=manifest.tokens,
             tokens=state.tokens,
             tokens_leased=ledger.leased * size,
@@ -43,27 +46,50 @@ class Overview:
             averaging_rounds=sum(peer.totals.averaging_rounds for peer in peers) // 2,
             wire_bytes_per_token=pipe_bytes / max(manifest.stages - 1, 1) / tokens,
             total_bytes_per_token=sum(sum(peer.totals.sent_bytes.values()) for peer in peers) / tokens,
+            rotations=state.epoch,
+            largest_custody_share=held / manifest.stages,
+            flags=state.flags,
+            audits=state.audits,
+            banned=[peer.id for peer in peers if peer.state == "banned"],
+            quarantined=[peer.id for peer in peers if peer.state == "quarantined"],
             stages=[
                 StageStatus(replicas=len(self._roster.training(stage)), snapshot_age_s=self._backups.age_s(stage))
                 for stage in range(manifest.stages)
             ],
             peers=peers,
+            volunteers=volunteers,
         )
+
+    def _volunteers(self) -> list[VolunteerStatus]:
+        found: dict[str, VolunteerStatus] = {}
+        for record in self._state.peers.values():
+            blank = VolunteerStatus(name=record.name, owner=record.owner, nodes=0, credited_tokens=0, stages_held=[])
+            volunteer = found.setdefault(record.invite, blank)
+            volunteer.nodes += 1
+            volunteer.credited_tokens += record.credited * self._state.manifest.microbatch_tokens
+            volunteer.stages_held = sorted({*volunteer.stages_held, *record.held})
+        return sorted(found.values(), key=lambda volunteer: -volunteer.credited_tokens)
 
     def _peer(self, peer: str, record: PeerRecord) -> PeerStatus:
         report, totals = self._roster.report_of(peer), record.totals
         missing = "left" if record.left else "lost" if record.incarnation else "joining"
+        dossier, manifest = self._state.dossier, self._state.manifest
         return PeerStatus(
             id=peer,
             name=record.name,
+            invite=record.invite,
             stage=record.stage if report is None else report.stage,
-            state=missing if report is None else report.state,
+            state=self._sanctions.of(peer) or (missing if report is None else report.state),
             tokens=totals.tokens,
+            credited_tokens=record.credited * manifest.microbatch_tokens,
             tokens_per_s=0.0 if report is None else report.tokens_per_s,
             window_limited=report is not None and self._roster.contacts[peer].window_share > _WINDOW_LIMITED,
             addresses=record.addresses,
             note="" if report is None else report.note,
             totals=totals,
+            gauges=Gauges() if report is None else report.gauges,
+            violations=dossier.of(peer),
+            disputed=report is not None and dossier.is_disputed(peer, manifest.sentinel),
         )
 
     def _why_empty(self, stage: int) -> str:
@@ -72,6 +98,8 @@ class Overview:
             return f"Stage {stage} has no node and no snapshot: it goes on when a node that held it returns."
         if any(self._state.peers[peer].stage == stage for peer in present):
             return f"Stage {stage} waits for a node that is getting ready."
+        if stage in self._state.manifest.reserved_stages:
+            return f"Stage {stage} has no node, and is reserved for the owner: start one with `swarm invite --owner`."
         spare = [p for p, r in present.items() if r.stage is None or len(self._roster.training(r.stage)) > 1]
         if spare and not any(stage in self._roster.custody_allows(peer) for peer in spare):
             return (
@@ -95,3 +123,12 @@ class Overview:
             self._counts.popleft()
         since, tokens = self._counts[0]
         return max(0, self._state.tokens - tokens) / max(now - since, 1.0)
+
+
+def _dispute_note(peers: list[PeerStatus]) -> str:
+    if (peer := next((peer for peer in peers if peer.disputed), None)) is None:
+        return ""
+    return (
+        f"{peer.name} keeps being flagged, and stage {peer.stage} has too few replicas to settle it. "
+        "Look at `swarm flags`, and ban it or add replicas."
+    )

@@ -22,6 +22,8 @@ COPIED_IDENTITY = (
     "Stop that node, or join with a new --dir."
 )
 
+MAX_MISSED_EPOCHS = 8
+
 
 @dataclass
 class Contact:
@@ -86,6 +88,10 @@ class Roster:
         contact.patience.heard(now)
         contact.report, contact.connected = report, not report.gone
         record.current, record.addresses, record.left = report.stats, report.addresses, report.gone
+        if self._state.epoch - record.seen_in > MAX_MISSED_EPOCHS:
+            record.present_since = self._state.epoch
+        record.seen_in = self._state.epoch
+        self._credit(record, report.vouched)
         return restarted
 
     def report_of(self, peer: str) -> Report | None:
@@ -112,8 +118,11 @@ class Roster:
 
     def custody_allows(self, peer: str) -> list[int]:
         record, manifest = self._state.peers[peer], self._state.manifest
+        if record.owner:
+            return list(range(manifest.stages))
         held = {stage for other in self._state.peers.values() if other.invite == record.invite for stage in other.held}
-        return list(range(manifest.stages)) if record.owner or len(held) < manifest.custody_limit else sorted(held)
+        stages = set(range(manifest.stages)) if len(held) < manifest.custody_limit else held
+        return sorted(stages - manifest.reserved_stages)
 
     def is_stranded(self, stage: int) -> bool:
         """It has been trained, and only a node that held it can bring its weights back."""
@@ -141,8 +150,19 @@ class Roster:
                 final=True,
             )
         record.stage, record.held = stage, sorted({*record.held, stage})
+        record.granted_in = record.present_since = record.seen_in = self._state.epoch
         self._papers.pop(peer, None)
         log.info("%s (%s) takes stage %d", record.name, peer, stage)
+
+    def _credit(self, voucher: PeerRecord, vouched: dict[str, int]) -> None:
+        """Only a neighbour's word counts, and not that of the same volunteer. Nobody gets more than was ever leased."""
+        stages = {stage + 1 for stage in voucher.held} | ({0} if 1 in voucher.held else set())
+        for peer, microbatches in vouched.items():
+            record = self._state.peers.get(peer)
+            if record is None or record is voucher or not stages.intersection(record.held):
+                continue
+            if voucher.owner or voucher.invite != record.invite:
+                record.credited = min(record.credited + microbatches, self._state.ledger.leased)
 
     def _staying(self, stage: int) -> list[str]:
         return [peer for peer in self.training(stage) if self._state.peers[peer].stage == stage]

@@ -5,10 +5,12 @@ from collections import Counter
 from pydantic import BaseModel, Field
 
 from node.stored import Document
+from protocol.identity import Signed
 from protocol.ledger import Ledger
 from protocol.manifest import Manifest
 from protocol.messages.common import Phase
 from protocol.messages.control import WorkerStats
+from protocol.tribunal import Dossier
 
 
 class PeerRecord(BaseModel):
@@ -20,6 +22,12 @@ class PeerRecord(BaseModel):
     stage: int | None = None
     held: list[int] = []
     """Every stage that it was ever granted."""
+    granted_in: int = 0
+    present_since: int = 0
+    seen_in: int = 0
+    """These three are epochs: of its grant, of the start of its unbroken presence, and of its last report."""
+    credited: int = 0
+    """Microbatches that its neighbours vouched for."""
     addresses: tuple[str, ...] = ()
     left: bool = False
     earlier: WorkerStats = WorkerStats()
@@ -39,6 +47,13 @@ class RunState(Document):
     val_loss: float | None = None
     ledger: Ledger = Field(default_factory=Ledger)
     peers: dict[str, PeerRecord] = {}
+    epoch: int = 0
+    decrees: dict[str, Signed] = {}
+    blacklist_serial: int = 0
+    dossier: Dossier = Field(default_factory=Dossier)
+    flags: dict[str, int] = {}
+    audits: dict[str, int] = {}
+    """Both count hearings by verdict: those of flagged frames, and those of the others."""
 
     @property
     def tokens(self) -> int:

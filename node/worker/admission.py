@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from node.stored import Document
 from protocol.credentials import MAX_SKEW_S
-from protocol.errors import BadFrame, SwarmError
+from protocol.errors import BadFrame, Banned, SwarmError
 from protocol.framing import Lane, VersionMismatch
 from protocol.identity import Signed
 from protocol.invite import Invite
@@ -27,6 +27,11 @@ class Membership(Document):
     port: int
     reachable_at: tuple[str, ...]
     peers: dict[str, tuple[str, ...]]
+    blacklist: Signed | None = None
+
+
+class Quarantined(Exception):
+    """The node gives up its stage, and asks again now and then."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +56,19 @@ async def ask_admission(network: Network, invite: Invite, incarnation: bytes) ->
             "Install the version that the coordinator runs."
         ) from None
     except Refused as error:
-        raise (SwarmError if error.final else ConnectionError)(str(error)) from None
+        raise (final_error(error) if error.final else ConnectionError(str(error))) from None
     except BadFrame as error:
         if error.reason == "truncated":
             raise ConnectionError(str(error)) from None
         raise SwarmError(f"The coordinator's answer makes no sense ({error}). Install the version it runs.") from None
     return Admission(admitted.ticket, manifest)
+
+
+def final_error(refusal: Refused) -> Exception:
+    """For a final refusal by the coordinator, which alone may speak of a sanction."""
+    if refusal.sanction is None:
+        return SwarmError(str(refusal))
+    return Banned(str(refusal)) if refusal.sanction == "banned" else Quarantined(str(refusal))
 
 
 def skew_warning(theirs: float, asked_at: float, answered_at: float) -> str:

@@ -8,10 +8,9 @@ from contextlib import suppress
 from typing import TypeVar
 
 from node.lifecycle import nap
-from node.worker.admission import ask_admission, skew_warning
+from node.worker.admission import ask_admission, final_error, skew_warning
 from node.worker.standing import Standing
 from protocol.credentials import Ticket
-from protocol.errors import SwarmError
 from protocol.framing import Lane
 from protocol.identity import Identity
 from protocol.invite import Invite
@@ -57,6 +56,8 @@ class Control:
         self._directive = directive
         self._network.ticket, self._network.grant = directive.ticket, directive.grant
         self._count.settle(directive.settlement)
+        if directive.blacklist is not None:
+            self._network.bar(directive.blacklist)
 
     def report_soon(self) -> None:
         self._wake.set()
@@ -76,7 +77,7 @@ class Control:
                 await self._stay_in_touch()
             except LINK_ERRORS as error:
                 if isinstance(error, Refused) and error.final:
-                    raise SwarmError(str(error)) from None
+                    raise final_error(error) from None
                 if self.online:
                     log.warning("Lost the coordinator (%s). Training goes on without it.", str(error) or "timed out")
                 self.online = False
@@ -100,6 +101,8 @@ class Control:
 
     async def _report(self, link: Link, *, gone: bool = False) -> None:
         report = self._standing.report(self._count.news(self._network.host.peer_id), gone=gone)
+        news = {"vouched": self._standing.take_vouched(), "blacklist_serial": self._network.barred.serial}
+        report = report.model_copy(update=news)
         grant, asked_at = self._network.grant, time.time()
         directive = await link.ask(Reporting(report=self._identity.sign(report)), Directive, timeout_s=_REPLY_S)
         if self._network.grant is not grant:

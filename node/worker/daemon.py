@@ -11,13 +11,14 @@ from node.http import serve_metrics
 from node.lifecycle import alongside, first_of, until
 from node.metrics import worker_metrics
 from node.stored import load_identity
+from node.worker.admission import Quarantined
 from node.worker.joining import Joining, Volunteer
 from node.worker.machine import choose_compute, is_out_of_memory, out_of_memory, release_memory, stages_that_fit
 from node.worker.placing import Placer
 from node.worker.session import Reconnect, Session
 from node.worker.settings import WorkerSettings
 from node.worker.standing import Standing
-from node.worker.syncing import find_weights
+from node.worker.syncing import WeightSearch
 from node.worker.tenure import Ending, Tenure
 from protocol.framing import Lane
 from protocol.invite import Invite
@@ -57,6 +58,8 @@ class Worker:
                     log.warning("Our libp2p daemon died (%s). Starting another.", error)
                 except Reconnect as reason:
                     log.info("%s. Joining again.", reason)
+                except Quarantined as reason:
+                    log.warning("%s", reason)
                 standing.state = "joining"
                 await asyncio.sleep(0.5)
 
@@ -117,7 +120,7 @@ class Worker:
         session.announcer.update(moving_to=None)
         session.become("syncing")
         await asyncio.to_thread(release_memory)
-        start = await find_weights(session, stage)
+        start = await WeightSearch(session, stage).find()
         for other in {member.stage for member in session.members() if member.claim.state == "training"} - {stage}:
             session.checkpoints(other).delete()
         seat = Seat(session.compute, secrets.randbits(63), session.network.run, session.identity)

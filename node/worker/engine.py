@@ -4,6 +4,7 @@ import asyncio
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,9 +34,14 @@ class Vitals:
     stale_microbatches: int = 0
     retries: int = 0
     averaging_rounds: int = 0
+    checked_tensors: int = 0
+    refused_tensors: int = 0
     busy_s: float = 0.0
     window_full_s: float = 0.0
     tokens_per_s: float = 0.0
+    epoch: int = 0
+    staleness_steps: float | None = None
+    drift: float | None = None
     drained: bool = True
     stuck: bool = False
 
@@ -47,11 +53,14 @@ class Sinks:
     send: Callable[[Lane, str, Frame], None]
     outcome: Callable[[Outcome], None]
     bad_frame: Callable[[Lane, str, BadFrame], None]
+    submit: Callable[[Frame], None] = lambda frame: None
+    vouch: Callable[[Counter[str]], None] = lambda microbatches: None
 
 
 class Engine:
     def __init__(self, manifest: Manifest, replica: Replica, sinks: Sinks, max_tokens_per_s: float | None) -> None:
-        self.vitals = Vitals()
+        self.vitals = Vitals(epoch=replica.epoch)
+        replica.set_clock(time.time())
         self._replica, self._sinks = replica, sinks
         self._tokens = manifest.microbatch_tokens
         self._least_s = self._tokens / max_tokens_per_s if max_tokens_per_s else 0.0
@@ -103,6 +112,7 @@ class Engine:
         try:
             wait_s = 0.0
             while self._running:
+                self._replica.set_clock(time.time())
                 self._read_inbox(wait_s)
                 wait_s = self._work()
                 self._publish()
@@ -153,18 +163,26 @@ class Engine:
             stale_microbatches=trainer.stale_microbatches,
             retries=pipeline.retries,
             averaging_rounds=replica.averager.rounds - self._rounds_before,
+            checked_tensors=0 if replica.guard is None else replica.guard.checked,
+            refused_tensors=0 if replica.guard is None else replica.guard.refused,
             busy_s=self._busy_s,
             window_full_s=self._window_full_s,
             tokens_per_s=self._tokens / pipeline.service_s if trainer.microbatches >= 4 else 0.0,
+            epoch=replica.epoch,
+            staleness_steps=trainer.staleness_steps if trainer.microbatches else None,
+            drift=replica.averager.distance,
             drained=pipeline.drained and replica.averager.drained and not trainer.step_is_due,
             stuck=pipeline.stuck,
         )
         frames, outcomes = replica.take_frames(), pipeline.outcomes
         if frames or outcomes:
-            pipeline.outcomes = []
-            self._on_loop(partial(self._hand_over, frames, outcomes))
+            vouched, pipeline.outcomes, pipeline.vouched = pipeline.vouched, [], Counter()
+            self._on_loop(partial(self._hand_over, frames, outcomes, vouched))
+        for submission in replica.take_submissions():
+            self._on_loop(partial(self._sinks.submit, submission))
 
-    def _hand_over(self, frames: list[tuple[Lane, str, Frame]], outcomes: list[Outcome]) -> None:
+    def _hand_over(self, frames: list[tuple[Lane, str, Frame]], outcomes: list[Outcome], vouched: Counter[str]) -> None:
+        self._sinks.vouch(vouched)
         for lane, peer, frame in frames:
             self._sinks.send(lane, peer, frame)
         for outcome in outcomes:

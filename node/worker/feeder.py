@@ -80,6 +80,10 @@ class Feeder:
             )
         return Evaluated(loss=fmean(known), tokens=len(known) * self._manifest.microbatch_tokens)
 
+    async def tokens_of(self, sample: int) -> Tokens:
+        sampler = await asyncio.shield(self._sampler)
+        return await self._tokens(sampler, sampler.train(sample))
+
     @property
     def _samples_left(self) -> int:
         return -(-self._manifest.tokens // self._manifest.microbatch_tokens) - self._session.count.trained

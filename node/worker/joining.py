@@ -10,7 +10,7 @@ from pathlib import Path
 from node.checkpoints import CheckpointStore
 from node.lifecycle import nap
 from node.stored import load
-from node.worker.admission import Membership, ask_admission
+from node.worker.admission import Membership, Quarantined, ask_admission
 from node.worker.control import Control
 from node.worker.session import Reconnect, Session
 from node.worker.settings import WorkerSettings
@@ -37,6 +37,7 @@ _FIRST_TRY_S = 13.0
 """Enough for a coordinator that is restarting, and for three dials: libp2p waits 5 s and more after a failed one."""
 _REMEMBERED_PEERS = 32
 _REMEMBER_S = 5.0
+_QUARANTINE_POLL_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,7 @@ class Joining:
                 port=self._network.host.port,
                 reachable_at=self._reachable_at,
                 peers=peers,
+                blacklist=self._network.barred.signed,
             )
             if peers or session.control.online:
                 with suppress(OSError):  # Checkpoints report a full disk.
@@ -154,6 +156,8 @@ class Joining:
 
     def _restore(self, remembered: Membership) -> None:
         self._reachable_at = remembered.reachable_at
+        if remembered.blacklist is not None:
+            self._network.bar(remembered.blacklist)
         for peer, addresses in remembered.peers.items():
             self._network.remember(peer, addresses)
         if not self._patient:
@@ -174,8 +178,13 @@ class Joining:
                 self._network.ticket, self._network.grant = admission.ticket, None
                 self._reachable_at = (await control.ask(DialBack(port=self._network.host.port), Dialled)).reached
                 await control.report()
-                control.online = True
+                control.online, volunteer.standing.state = True, "joining"
                 return admission.manifest
+            except Quarantined as reason:
+                volunteer.standing.state, remembered, self._patient = "quarantined", None, True
+                volunteer.standing.say(f"{reason} Waiting.")
+                await asyncio.sleep(_QUARANTINE_POLL_S)
+                continue
             except LINK_ERRORS as error:
                 log.debug("Not admitted: %r", error)
                 cause = "" if isinstance(error, OSError) else f" ({error})"

@@ -5,9 +5,9 @@ import logging
 import random
 from dataclasses import replace
 
+from node.worker.admission import final_error
 from node.worker.session import Session
 from protocol.credentials import Member
-from protocol.errors import SwarmError
 from protocol.layout import stage_cost
 from protocol.messages.control import AskStage, Granted
 from protocol.placement import choose_move, choose_stage
@@ -80,7 +80,7 @@ class Placer:
             granted = await session.control.ask(AskStage(stage=stage, seen=seen), Granted)
         except LINK_ERRORS as error:
             if isinstance(error, Refused) and error.final and session.standing.state != "training":
-                raise SwarmError(str(error)) from None
+                raise final_error(error) from None
             log.debug("Stage %d was not granted: %s", stage, error)
             if not session.control.online:
                 session.standing.say("Waiting for the coordinator, which grants stages.")

@@ -2,13 +2,15 @@
 
 import logging
 import secrets
+import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from node.worker.engine import Vitals
 from protocol.credentials import State
 from protocol.identity import Signed
-from protocol.messages.control import Report, WorkerStats
+from protocol.messages.control import MAX_VOUCHED, Gauges, Report, WorkerStats
 from swarm.traffic import Traffic
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,10 @@ class Standing:
     loss: float | None = None
     run_tokens: int = 0
     drained: bool = False
+    audits: int = 0
+    checkpoint_at: float | None = None
+    vouched: Counter[str] = field(default_factory=Counter)
+    """Microbatches accepted from each neighbour, which the coordinator has not yet been told of."""
     vitals: Vitals = field(default_factory=Vitals)
     _earlier: WorkerStats = field(default_factory=WorkerStats)
 
@@ -38,10 +44,25 @@ class Standing:
 
     def end_stage(self) -> None:
         self._earlier, self.vitals, self.loss, self.drained = self.stats(), Vitals(), None, False
+        self.checkpoint_at = None
+
+    def take_vouched(self) -> dict[str, int]:
+        taken = dict(self.vouched.most_common(MAX_VOUCHED))
+        for peer in taken:
+            del self.vouched[peer]
+        return taken
 
     def stats(self) -> WorkerStats:
         totals = {name: getattr(self._earlier, name) + getattr(self.vitals, name) for name in _TOTALS}
-        return WorkerStats(**totals, sent_bytes=dict(self.traffic.sent_bytes), bad_frames=dict(self.traffic.bad_frames))
+        sent, bad = dict(self.traffic.sent_bytes), dict(self.traffic.bad_frames)
+        return WorkerStats(**totals, audits=self.audits, sent_bytes=sent, bad_frames=bad)
+
+    def gauges(self) -> Gauges:
+        vitals = self.vitals
+        age_s = None if self.checkpoint_at is None else time.monotonic() - self.checkpoint_at
+        return Gauges(
+            epoch=vitals.epoch, staleness_steps=vitals.staleness_steps, drift=vitals.drift, checkpoint_age_s=age_s
+        )
 
     def report(self, tallies: Sequence[Signed] = (), *, gone: bool = False) -> Report:
         return Report(
@@ -53,6 +74,7 @@ class Standing:
             loss=self.loss,
             tokens_per_s=self.vitals.tokens_per_s,
             stats=self.stats(),
+            gauges=self.gauges(),
             tallies=tuple(tallies[:16]),
             drained=self.drained,
             gone=gone,

@@ -11,20 +11,23 @@ import torch
 from node.checkpoints import Checkpoint, checkpoint_bytes
 from node.lifecycle import alongside, first_of, until
 from node.worker.feeder import Feeder
+from node.worker.keys import follow_rotations
+from node.worker.merging import merged_weights
 from node.worker.placing import Placer
 from node.worker.session import Reconnect, Session
-from node.worker.syncing import merged_weights
 from node.worker.wiring import Wiring
+from protocol.blueprint import Blueprint
 from protocol.credentials import CLAIM_TTL_S
 from protocol.framing import Lane
 from protocol.messages.common import Done
 from protocol.messages.control import BackUp
+from protocol.messages.sentinel import Audit, Review
 from protocol.messages.state import Evaluate, Merge
 from protocol.pipeline import Outcome
 from protocol.replica import Replica
 from protocol.snapshot import Snapshot
-from swarm.link import LINK_ERRORS, Link, Refused
-from swarm.transfer import Donor
+from swarm.donor import Donor
+from swarm.link import LINK_ERRORS, STALL_S, Link, Refused
 
 log = logging.getLogger(__name__)
 
@@ -42,19 +45,25 @@ class Tenure:
         self._wiring = Wiring(session, replica, self._on_outcome)
         self._engine = self._wiring.engine
         self._feeder = Feeder(session, self._engine) if self._stage == 0 else None
-        sealed = session.manifest.custody == "sealed"
-        self._donor = Donor(session.network.run, self._stage, self._snapshot, sealed=sealed)
+        self._hearings = self._wiring.hearings
+        self._hearings.tokens_of = None if self._feeder is None else self._feeder.tokens_of
+        self._blueprint, sealed = Blueprint.of(session.manifest, self._stage), session.manifest.custody == "sealed"
+        self._donor = Donor(session.network.run, self._blueprint, self._snapshot, sealed=sealed)
         self._store = session.checkpoints(self._stage)
         self._saving: asyncio.Future[bool] | None = None
         self._averaging = True
 
     async def run(self, stop: asyncio.Event, placer: Placer) -> Ending:
         session = self._session
-        session.network.handlers |= {Lane.STATE: self._donor.serve, Lane.ORDER: self._obey}
+        handlers = {Lane.STATE: self._donor.serve, Lane.ORDER: self._obey, Lane.AUDIT: self._hearings.show_case}
+        session.network.handlers |= handlers
         session.become("training")
         session.standing.say("")
         log.info("Training stage %d of stages 0 to %d", self._stage, session.manifest.stages - 1)
-        helpers = [self._engine.watch(), self._wiring.heartbeats.run(), self._tick(), self._find_neighbours()]
+        heartbeats = self._wiring.heartbeats
+        heartbeats.set_epoch(self._engine.vitals.epoch)
+        helpers = [self._engine.watch(), heartbeats.run(), self._tick(), self._find_neighbours(), self._hearings.run()]
+        helpers.append(follow_rotations(session, self._stage, self._engine, heartbeats.set_epoch))
         try:
             async with alongside(*helpers, *([self._feeder.run()] if self._feeder else [])):
                 async with alongside(self._save_now_and_then(), self._log_now_and_then(), placer.rebalance()):
@@ -68,8 +77,8 @@ class Tenure:
                 await self._save()
             raise
         finally:
-            session.network.handlers.pop(Lane.STATE, None)
-            session.network.handlers.pop(Lane.ORDER, None)
+            for lane in handlers:
+                session.network.handlers.pop(lane, None)
             self._wiring.close()
             await self._engine.stop()
             session.standing.vitals = self._engine.vitals
@@ -115,6 +124,9 @@ class Tenure:
     def _is_drained(self) -> bool:
         return self._engine.vitals.drained and (self._feeder is None or not self._feeder.leases.in_flight)
 
+    def _is_behind(self, epoch: int) -> bool:
+        return epoch < self._session.control.directive.epoch
+
     async def _tick(self) -> None:
         session, standing = self._session, self._session.standing
         while True:
@@ -127,7 +139,7 @@ class Tenure:
                 and not self._wiring.averaging_is_behind
             )
             standing.run_tokens, standing.vitals = session.run_tokens, self._engine.vitals
-            standing.drained = phase == "draining" and self._is_drained
+            standing.drained = phase == "draining" and self._is_drained and not self._is_behind(standing.vitals.epoch)
             session.announcer.tokens_per_s = standing.vitals.tokens_per_s
             await self._pass_time()
 
@@ -175,10 +187,19 @@ class Tenure:
             )
 
     async def _save_now_and_then(self) -> None:
-        """The first is written at once, so that a stage can be resumed from the moment it starts."""
+        """The first is written at once, so that a stage can be resumed from the moment it starts.
+
+        So is one when the coordinator goes: until it is back, a checkpoint from an earlier epoch is of no use.
+        """
+        session = self._session
+
+        def is_outdated() -> bool:
+            return not session.control.online and saved_epoch != self._engine.vitals.epoch
+
         while True:
+            saved_epoch = self._engine.vitals.epoch
             await self._save()
-            await asyncio.sleep(self._session.manifest.checkpoint_s)
+            await until(is_outdated, session.manifest.checkpoint_s, poll_s=0.25)
 
     async def _save(self) -> None:
         """Training pauses only for the copy. A write cannot be called off, so a later one waits for it."""
@@ -188,7 +209,8 @@ class Tenure:
             self._feeder.leases.publish()
         checkpoint = Checkpoint(await self._snapshot(), tuple(self._session.count.tallies()))
         self._saving = asyncio.get_running_loop().run_in_executor(None, self._store.save, checkpoint)
-        await asyncio.shield(self._saving)
+        if await asyncio.shield(self._saving):
+            self._session.standing.checkpoint_at = time.monotonic()
 
     async def _snapshot(self) -> Snapshot:
         return await self._engine.call(lambda replica: replica.snapshot(time.monotonic()))
@@ -200,12 +222,15 @@ class Tenure:
     async def _obey(self, link: Link) -> None:
         if link.peer != self._session.network.run:
             raise Refused("only the coordinator gives orders", final=True)
-        async with asyncio.timeout(10):
-            order = (await link.receive()).message
-        if isinstance(order, Merge):
-            own = await self._snapshot() if order.keep_own else None
-            mean = await merged_weights(self._session, self._stage, order.peers, own)
-            await self._engine.call(lambda replica: replica.replace_weights(torch.from_numpy(mean.values)))
+        async with asyncio.timeout(STALL_S):
+            frame = await link.receive(self._hearings.max_bytes)
+        order = frame.message
+        if isinstance(order, Audit | Review):
+            await link.send(await self._hearings.opinion(order, frame.payload))
+        elif isinstance(order, Merge):
+            own, drift = await self._snapshot(), self._engine.vitals.drift
+            mean = await merged_weights(self._session.network, self._blueprint, order, own, drift)
+            await self._engine.call(lambda replica: replica.replace_weights(torch.from_numpy(mean)))
             self._donor.forget()
             await link.send(Done())
         elif isinstance(order, Evaluate) and self._feeder is not None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from node.worker.engine import Engine, Sinks
+from node.worker.hearings import Hearings
 from node.worker.session import Session
 from protocol.errors import BadFrame
 from protocol.framing import Frame, Lane
@@ -24,14 +25,15 @@ _HARMLESS = ("unsolicited", "replayed")
 class Wiring:
     def __init__(self, session: Session, replica: Replica, on_outcome: Callable[[Outcome], None]) -> None:
         self._session, self._stage = session, replica.stage
-        self._routes: tuple[list[str], list[str], bool] | None = None
+        self._routes: tuple[list[str], list[str], bool, dict[str, int]] | None = None
         self._share_bytes = replica.averager.share_bytes
         lanes = [
             self._rules(Lane.PIPE, replica.pipeline.payloads.forward_bytes, self._stage - 1),
             self._rules(Lane.AVERAGE, self._share_bytes, self._stage),
         ]
-        sinks = Sinks(self._send, on_outcome, self._on_bad_frame)
+        sinks = Sinks(self._send, on_outcome, self._on_bad_frame, self._submit, session.standing.vouched.update)
         self.engine = Engine(session.manifest, replica, sinks, session.settings.limits.tokens_per_s)
+        self.hearings = Hearings(session, self._stage, self.engine)
         self._channels = {rules.lane: Channels(session.network, rules) for rules in lanes}
         listeners = Listeners(self.update_routes, self._on_silent)
         self.heartbeats = Heartbeats(
@@ -49,13 +51,13 @@ class Wiring:
 
     def update_routes(self) -> None:
         following, partners = self.heartbeats.alive(self._stage + 1, ready=True), self.heartbeats.alive(self._stage)
-        accepting = self._session.standing.state == "training"
-        if (following, partners, accepting) == self._routes:
+        accepting, epochs = self._session.standing.state == "training", self.heartbeats.epochs()
+        if (following, partners, accepting, epochs) == self._routes:
             return
-        self._routes = following, partners, accepting
+        self._routes = following, partners, accepting, epochs
 
         def apply(replica: Replica) -> None:
-            replica.pipeline.accepting = accepting
+            replica.pipeline.accepting, replica.pipeline.epochs = accepting, epochs
             replica.pipeline.router.set_ready(following)
             replica.averager.set_partners(partners)
 
@@ -77,6 +79,9 @@ class Wiring:
         # A reply goes back on the stream that its microbatch came by, or not at all.
         if lane in self._channels:
             self._channels[lane].send(peer, frame, dial=not isinstance(frame.message, Backward | Abort))
+
+    def _submit(self, frame: Frame) -> None:
+        self.hearings.submit(frame)
 
     def _on_lost(self, lane: Lane, peer: str) -> None:
         self.engine.post(lambda replica: replica.lost(lane, peer, time.monotonic()))

@@ -25,11 +25,11 @@ class OpenSnapshot(Message):
 
     kind: Literal["open_snapshot"] = "open_snapshot"
     stage: Count
-    sketch_seed: Count = 0
+    sketch_seed: Annotated[int, Field(ge=0, lt=2**62)] = 0
 
 
 class SnapshotInfo(Message):
-    """The payload is each chunk's SHA-256, then each chunk's sketch."""
+    """The payload is each chunk's SHA-256, then a sketch of the weights."""
 
     kind: Literal["snapshot_info"] = "snapshot_info"
     progress: Progress
@@ -41,7 +41,7 @@ class GetChunk(Message):
 
 
 class Merge(Message):
-    """Take the average of these replicas' weights, and of your own if `keep_own`."""
+    """Take the average of these replicas' weights, and of your own if `keep_own`. A final refusal distrusts them."""
 
     kind: Literal["merge"] = "merge"
     peers: Annotated[tuple[PeerId, ...], Field(max_length=1024)]

@@ -3,19 +3,24 @@ import asyncio
 import numpy as np
 import pytest
 
+from protocol.blueprint import Blueprint
 from protocol.framing import Lane
 from protocol.messages.state import Progress
 from protocol.snapshot import CHUNK_VALUES, Snapshot
-from swarm.transfer import Donor, Download
+from swarm.donor import Donor
+from swarm.download import Download
 from tests.support import RUN, in_loop
 from tests.swarm.peers import eventually, peers
 
 SIZES = {"weights": 20 * CHUNK_VALUES + 5, "momentum": 20 * CHUNK_VALUES + 5, "variance": 7}
+BLUEPRINT = Blueprint(0, SIZES, ((19 * CHUNK_VALUES, False), (CHUNK_VALUES - 95, False), (100, True)))
 PROGRESS = Progress(stage=0, run_tokens=100, steps=3, rounds=0, weight=1.0)
 
 
-def filled(value):
-    return Snapshot(PROGRESS, {name: np.full(size, value, np.float32) for name, size in SIZES.items()})
+def filled(value, **progress):
+    return Snapshot(
+        PROGRESS.model_copy(update=progress), {name: np.full(size, value, np.float32) for name, size in SIZES.items()}
+    )
 
 
 def donate(network, snapshot, *, then=None, after=0):
@@ -33,7 +38,7 @@ def donate(network, snapshot, *, then=None, after=0):
         link.send = failing if then else send
         await donor.serve(link)
 
-    donor, sent = Donor(RUN.peer_id, 0, take, sealed=False), iter(range(after))
+    donor, sent = Donor(RUN.peer_id, BLUEPRINT, take, sealed=False), iter(range(after))
     network.handlers[Lane.STATE] = serve
     return network.host.peer_id
 
@@ -45,25 +50,25 @@ async def die():
 @in_loop
 async def test_chunks_come_from_several_donors_and_a_frozen_one_holds_nothing_up(tmp_path):
     async with peers(tmp_path, 0, 0, 0) as (me, a, b):
-        download = Download(me, 0, SIZES)
+        download = Download(me, BLUEPRINT)
         frozen = donate(a, filled(1), then=asyncio.Event().wait, after=6)
         started = asyncio.create_task(download.fetch([frozen]))
         await eventually(lambda: download.chunks_from.get(frozen) == 5)
         started.cancel()
 
-        snapshot = await download.fetch([frozen, donate(b, filled(2))])
-        assert set(np.unique(np.concatenate(list(snapshot.tensors.values())))) == {1, 2}
+        snapshot = await download.fetch([frozen, donate(b, filled(1.25))])
+        assert set(np.unique(np.concatenate(list(snapshot.tensors.values())))) == {1, 1.25}
         assert snapshot.progress == PROGRESS
 
 
 @in_loop
 async def test_a_download_gives_nothing_until_it_is_whole_and_resumes_where_it_stopped(tmp_path):
     async with peers(tmp_path, 0, 0, 0) as (me, a, b):
-        download = Download(me, 0, SIZES)
+        download = Download(me, BLUEPRINT)
         assert await download.fetch([donate(a, filled(1), then=die, after=20)]) is None
         assert not download.declined
         kept = download.chunks_from[a.host.peer_id]
-        assert await download.fetch([donate(b, filled(2))]) is not None
+        assert await download.fetch([donate(b, filled(1.25))]) is not None
         assert kept > 0 and download.chunks_from[b.host.peer_id] == len(filled(0).chunks) - kept
 
 
@@ -74,7 +79,7 @@ async def test_damaged_chunks_are_refused(tmp_path, reason):
     assert snapshot.hashes
     snapshot.tensors["weights"][0] += 1
     async with peers(tmp_path, 0, 0) as (me, donor):
-        assert await Download(me, 0, SIZES).fetch([donate(donor, snapshot)]) is None
+        assert await Download(me, BLUEPRINT).fetch([donate(donor, snapshot)]) is None
         assert me.traffic.bad_frames == {reason: 1}
 
 
@@ -82,11 +87,11 @@ async def test_damaged_chunks_are_refused(tmp_path, reason):
 async def test_weights_go_only_to_their_own_stage_and_an_old_snapshot_is_passed_over(tmp_path):
     async with peers(tmp_path, 1, 0, 0) as (outsider, replica, donor):
         source = [donate(donor, filled(1))]
-        assert await Download(outsider, 0, SIZES).fetch(source) is None
-        picky = Download(replica, 0, SIZES, newer_than=100)
+        assert await Download(outsider, BLUEPRINT).fetch(source) is None
+        picky = Download(replica, BLUEPRINT, newer_than=100)
         assert await picky.fetch(source) is None and picky.declined
         assert donor.traffic.sent_bytes["state"] < 10_000
-        only_weights = await Download(replica, 0, {"weights": SIZES["weights"]}).fetch(source)
+        only_weights = await Download(replica, BLUEPRINT, only_weights=True).fetch(source)
         assert list(only_weights.tensors) == ["weights"]
 
 
@@ -98,5 +103,37 @@ async def test_under_sealed_custody_a_donor_refuses_the_coordinator(tmp_path, se
 
     async with peers(tmp_path, 0, 0) as (coordinator, donor):
         coordinator.grant = None
-        donor.handlers[Lane.STATE] = Donor(coordinator.host.peer_id, 0, take, sealed=sealed).serve
-        assert (await Download(coordinator, 0, SIZES).fetch([donor.host.peer_id]) is None) == sealed
+        donor.handlers[Lane.STATE] = Donor(coordinator.host.peer_id, BLUEPRINT, take, sealed=sealed).serve
+        assert (await Download(coordinator, BLUEPRINT).fetch([donor.host.peer_id]) is None) == sealed
+
+
+def poisoned(how):
+    snapshot = filled(1)
+    weights = snapshot.tensors["weights"]
+    if how == "one huge value":
+        weights[3::CHUNK_VALUES] = 1e4
+    else:
+        weights *= {"negated": -1, "zeroed": 0}[how]
+    return snapshot
+
+
+@pytest.mark.parametrize("how", ["negated", "zeroed", "one huge value"])
+@in_loop
+async def test_a_poisoned_donor_is_outvoted_and_a_tie_gives_nothing(tmp_path, how):
+    async with peers(tmp_path, 0, 0, 0, 0) as (me, a, b, c):
+        liar, honest = donate(a, poisoned(how)), [donate(b, filled(1)), donate(c, filled(1.25))]
+        snapshot = await Download(me, BLUEPRINT).fetch([liar, *honest])
+        assert set(np.unique(snapshot.tensors["weights"])) == {1, 1.25}
+        assert me.traffic.bad_frames == {"contradicted": 1}
+        assert await Download(me, BLUEPRINT).fetch([liar, honest[0]]) is None
+
+
+@in_loop
+async def test_what_rotates_comes_from_one_epoch_even_when_a_download_resumes_in_a_later_one(tmp_path):
+    async with peers(tmp_path, 0, 0, 0) as (me, a, b):
+        download = Download(me, BLUEPRINT)
+        assert await download.fetch([donate(a, filled(1, epoch=4), then=die, after=30)]) is None
+        snapshot = await download.fetch([donate(b, filled(1.25, epoch=5))])
+        assert snapshot.progress.epoch == 5
+        assert snapshot.tensors["weights"][0] == 1
+        assert all((snapshot.tensors[name][-100:] == 1.25).all() for name in ("weights", "momentum"))

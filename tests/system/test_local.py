@@ -60,7 +60,7 @@ def test_four_workers_train_to_the_budget_and_end_with_one_model(tmp_path):
     assert sorted(peer["stage"] for peer in result["peers"]) == [0, 0, 1, 1]
     assert all(peer["tokens"] > 10_000 for peer in result["peers"])
     assert result["averaging_rounds"] > 20
-    assert 20 < result["wire_bytes_per_token"] <= 30 < result["total_bytes_per_token"]
+    assert 20 < result["wire_bytes_per_token"] <= 33 < result["total_bytes_per_token"]
     assert {"loss", "seconds", "rotations", "banned"} <= result.keys()
 
     run = RunFolder(tmp_path / "run")

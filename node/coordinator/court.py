@@ -1,0 +1,134 @@
+"""Holding hearings: the coordinator carries the tribunal's orders to workers, and acts on what it finds."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections import Counter
+
+from node.coordinator.office import Office
+from node.flags import Flag, StoredFlag, store_flag
+from protocol.errors import BadFrame
+from protocol.framing import Frame, Lane
+from protocol.identity import Signed
+from protocol.layout import max_evidence_bytes
+from protocol.messages.sentinel import Opinion, Ruling, Submit, Verdict
+from protocol.receipts import FRESH_S, Receipt, open_receipt
+from protocol.tribunal import Finding, Juror, Tribunal
+from swarm.link import LINK_ERRORS, STALL_S, Link, Refused
+from swarm.network import Network
+
+log = logging.getLogger(__name__)
+
+MAX_CASES_PER_ACCUSER = 4
+_OPINION_S = 45.0
+_MAX_AGE_S = FRESH_S + 30
+
+
+class Court:
+    def __init__(self, office: Office, network: Network) -> None:
+        state = self._state = office.state
+        self._folder, self._roster, self._sanctions = office.folder, office.roster, office.sanctions
+        self._network = network
+        self._tribunal = Tribunal(state.manifest.sentinel, self, state.dossier, secrets.randbits(63))
+        self._max_bytes = max_evidence_bytes(state.manifest)
+        self._open: Counter[str] = Counter()
+        network.handlers[Lane.AUDIT] = self._serve
+
+    def juror(self, peer: str) -> Juror:
+        record = self._state.peers[peer]
+        return Juror(peer, peer if record.owner else record.invite, record.owner)
+
+    def training(self, stage: int) -> list[str]:
+        return self._roster.training(stage)
+
+    def has_held(self, peer: str, stage: int) -> bool:
+        return peer in self._state.peers and stage in self._state.peers[peer].held
+
+    async def forgive(self) -> None:
+        """By the steps of an average node, so that nothing is forgiven while the run stands still."""
+        state, tokens = self._state, self._state.tokens
+        while True:
+            await asyncio.sleep(1.0)
+            replicas = max(len(self._roster.present()) / state.manifest.stages, 1)
+            state.dossier.forgive(max(state.tokens - tokens, 0) / state.manifest.pipeline.tokens_per_step / replicas)
+            tokens = state.tokens
+
+    async def _serve(self, link: Link) -> None:
+        accuser = link.peer
+        if accuser not in self._state.peers or self._open[accuser] >= MAX_CASES_PER_ACCUSER:
+            raise Refused("no more cases from this peer now")
+        self._open[accuser] += 1
+        try:
+            async with asyncio.timeout(STALL_S):
+                submit, payload = await link.expect(Submit, self._max_bytes)
+            evidence = payload[submit.tokens_bytes :] if submit.is_flag else None
+            receipt = open_receipt(submit.receipt, run=self._network.run, payload=evidence)
+            if receipt.to != accuser or submit.check == "trace" or not self._is_hearable(submit.receipt, receipt):
+                raise Refused("that frame is not a recent one that this peer was sent")
+            await link.send(Ruling(verdict=await self._hear(submit, receipt, payload)))
+        finally:
+            self._open -= Counter([accuser])
+
+    def _is_hearable(self, signed: Signed, receipt: Receipt) -> bool:
+        """The accused must still have what it needs to defend itself."""
+        recent = abs(time.time() - receipt.time) <= _MAX_AGE_S
+        parties = self.has_held(signed.signer, receipt.stage) and receipt.to in self._state.peers
+        return recent and parties and signed.signer != receipt.to and not self._sanctions.of(signed.signer)
+
+    async def _hear(self, submit: Submit, receipt: Receipt, payload: bytes) -> Verdict:
+        hearing = self._tribunal.hear(receipt.to, submit, receipt, payload)
+        try:
+            orders = next(hearing)
+            while True:
+                orders = hearing.send(await asyncio.gather(*(self._ask(*order) for order in orders)))
+        except StopIteration as end:
+            finding: Finding = end.value
+        self._record(submit, receipt, payload, finding)
+        for peer in (submit.receipt.signer, receipt.to):
+            if not self._sanctions.of(peer) and (sentence := self._tribunal.sentence(peer)) is not None:
+                self._sanctions.issue(sentence[0], peer, reason=sentence[1], by="SENTINEL")
+        for lead in finding.leads:
+            try:
+                source = open_receipt(lead, run=self._network.run)
+            except BadFrame:
+                continue
+            if source.to == submit.receipt.signer and self._is_hearable(lead, source):
+                await self._hear(Submit(receipt=lead, check="trace", excess=0.0), source, b"")
+        return finding.verdict
+
+    async def _ask(self, peer: str, order: Frame) -> Opinion | None:
+        try:
+            async with asyncio.timeout(_OPINION_S):
+                with await self._network.open(peer, Lane.ORDER) as link:
+                    await link.send(order.message, order.payload)
+                    return (await link.expect(Opinion))[0]
+        except LINK_ERRORS as error:
+            log.debug("No opinion from %s: %r", peer, error)
+            return None
+
+    def _record(self, submit: Submit, receipt: Receipt, payload: bytes, finding: Finding) -> None:
+        state, accused, verdict = self._state, submit.receipt.signer, finding.verdict
+        counts = state.flags if submit.is_flag else state.audits
+        counts[verdict] = counts.get(verdict, 0) + 1
+        if verdict == "unheard" or (verdict == "cleared" and not submit.is_flag):
+            return
+        flag = Flag(
+            time=time.time(),
+            peer=accused,
+            name=state.peers[accused].name,
+            stage=receipt.stage,
+            by=receipt.to,
+            by_name=state.peers[receipt.to].name,
+            kind=receipt.terms.kind,
+            check=submit.check,
+            excess=submit.excess,
+            verdict=verdict,
+            auditors={p: o.distance if o.finding == "measured" else o.finding for p, o in finding.auditors.items()},
+            tolerance=finding.tolerance,
+            witnesses=finding.witnesses,
+        )
+        evidence = payload[submit.tokens_bytes :] if submit.is_flag else None
+        store_flag(self._folder, StoredFlag(flag=flag, receipt=submit.receipt, payload=evidence))
+        if verdict != "cleared":
+            log.info("%s flagged %s (%s), and the verdict is: %s", flag.by_name, flag.name, flag.check, verdict)

@@ -1,0 +1,17 @@
+"""The parts of the coordinator that last as long as its process."""
+
+from node.coordinator.backups import Backups
+from node.coordinator.keys import Keykeeper
+from node.coordinator.roster import Roster
+from node.coordinator.sanctions import Sanctions
+from node.coordinator.state import RunState
+from node.run_folder import RunFolder
+
+
+class Office:
+    def __init__(self, folder: RunFolder, state: RunState) -> None:
+        self.folder, self.identity, self.state = folder, folder.identity(), state
+        self.backups = Backups(folder, self.identity, state)
+        self.roster = Roster(folder, self.identity, state, self.backups.has)
+        self.sanctions = Sanctions(folder, self.identity, state)
+        self.keykeeper = Keykeeper(folder, self.identity, state, self.roster)

@@ -1,0 +1,103 @@
+"""Putting the blacklist's decrees into force."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from node.coordinator.state import RunState
+from node.decrees import decree_id, draft, read_decrees, store_decree
+from node.run_folder import RunFolder
+from protocol.blacklist import MAX_LISTED, Action, Blacklist, Decree, Rulebook
+from protocol.identity import Identity, Signed
+from protocol.messages.common import Sanction
+from swarm.link import Refused
+from swarm.network import Network
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.25
+
+
+class Sanctions:
+    """The run's state keeps every decree too, so removing or restoring files undoes nothing."""
+
+    def __init__(self, folder: RunFolder, identity: Identity, state: RunState) -> None:
+        self._on_change: Callable[[], None] = lambda: None
+        self._folder, self._identity, self._state = folder, identity, state
+        self._rulebook = Rulebook(signed.open(Decree, by=identity.peer_id) for signed in state.decrees.values())
+        self._seen = set(state.decrees)
+        self._take_new()
+
+    def of(self, *targets: str) -> Sanction | None:
+        decree = self._against(*targets)
+        return None if decree is None else _sanction(decree)
+
+    def refusal(self, *targets: str) -> Refused | None:
+        """What a peer with this id, or this invite, is told."""
+        if (decree := self._against(*targets)) is None:
+            return None
+        whom = "This node" if decree.target.startswith("12D3") else "This invite"
+        what = "has been banned from the run" if decree.action == "ban" else "is quarantined until the operator decides"
+        reason = f": {decree.reason[:900]}" if decree.reason else "."
+        return Refused(f"{whom} {what}{reason}", final=True, sanction=_sanction(decree))
+
+    def issue(self, action: Action, target: str, *, reason: str, by: str) -> None:
+        """It holds even if the disk is full."""
+        earlier = list(self._rulebook.latest.values())
+        decree = draft(self._identity.peer_id, earlier, action, target, reason=reason, by=by)
+        try:
+            signed = store_decree(self._folder, self._identity, decree)
+        except OSError:
+            signed = self._identity.sign(decree)
+        self._take(signed)
+        self._on_change()
+
+    def blacklist(self) -> Signed:
+        peers, now = self._state.peers, time.time()
+        listed = [peer for peer, record in peers.items() if record.ticket_expires > now and self.of(peer)]
+        listed.sort(key=lambda peer: -peers[peer].ticket_expires)
+        return self._identity.sign(Blacklist(serial=self._state.blacklist_serial, peers=tuple(listed[:MAX_LISTED])))
+
+    def enforce_on(self, network: Network) -> None:
+        network.refusal_for = self.refusal
+        self._on_change = lambda: network.bar(self.blacklist())
+        self._on_change()
+
+    async def watch(self) -> None:
+        """For the decrees that `swarm ban` and `swarm unban` write."""
+        while True:
+            await asyncio.sleep(_POLL_S)
+            if self._take_new():
+                self._on_change()
+
+    def _against(self, *targets: str) -> Decree | None:
+        invites = [self._state.peers[target].invite for target in targets if target in self._state.peers]
+        return self._rulebook.against(*targets, *invites)
+
+    def _take_new(self) -> bool:
+        found = read_decrees(self._folder, self._identity.peer_id, self._seen)
+        self._seen.update(found)
+        new = [signed for signed in found.values() if signed and decree_id(signed) not in self._state.decrees]
+        for signed in sorted(new, key=lambda each: Decree.unpack(each.body).time):
+            self._take(signed)
+        return bool(new)
+
+    def _take(self, signed: Signed) -> None:
+        state, decree = self._state, Decree.unpack(signed.body)
+        state.decrees[decree_id(signed)] = signed
+        # By the clock, so that it still rises after the run's folder has been restored from a backup.
+        state.blacklist_serial = max(state.blacklist_serial + 1, round(time.time() * 1000))
+        self._rulebook.add(decree)
+        log.info("Blacklist: %s %s, by %s. %s", decree.action, decree.target, decree.by, decree.reason)
+        for peer, record in state.peers.items():
+            if decree.target in (peer, record.invite):
+                if self.of(peer) is None:
+                    state.dossier.clear(peer)
+                else:
+                    for lease in state.ledger.held_by(peer):
+                        state.ledger.close(lease)
+
+
+def _sanction(decree: Decree) -> Sanction:
+    return "banned" if decree.action == "ban" else "quarantined"

@@ -1,0 +1,69 @@
+"""Following the run's rotations, for a stage that is running and for one that is about to."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+
+from node.lifecycle import until
+from node.worker.engine import Engine
+from node.worker.session import Reconnect, Session
+from protocol.epochs import advance
+from protocol.messages.control import AskKeys, EpochKey, Keys
+from protocol.replica import Replica
+from protocol.snapshot import Snapshot
+from swarm.link import LINK_ERRORS, Refused
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 0.5
+
+
+async def follow_rotations(session: Session, stage: int, engine: Engine, on_turn: Callable[[int], None]) -> None:
+    epoch = await engine.call(lambda replica: replica.epoch)
+
+    def is_behind() -> bool:
+        return session.control.online and session.control.directive.epoch > epoch
+
+    while True:
+        on_turn(epoch)
+        await until(is_behind, poll_s=0.1)
+        try:
+            keys = await _ask(session, stage, epoch)
+        except LINK_ERRORS as error:
+            if isinstance(error, Refused) and error.final and error.sanction is None:
+                raise Reconnect("This node has missed too many rotations") from None
+            log.debug("No keys: %r", error)
+            await asyncio.sleep(_RETRY_S)
+            continue
+        for key in keys:
+            await engine.call(partial(_turn, key))
+            epoch = key.epoch
+
+
+async def caught_up(session: Session, snapshot: Snapshot) -> Snapshot | None:
+    """In the run's epoch, or None if it is too old for that. Raises OSError while the coordinator cannot say."""
+    stage, epoch, keys = snapshot.progress.stage, snapshot.progress.epoch, list[EpochKey]()
+    while epoch < session.control.directive.epoch:
+        if not session.control.online:
+            raise ConnectionError("the coordinator is down")
+        try:
+            keys += await _ask(session, stage, epoch)
+        except LINK_ERRORS as error:
+            if isinstance(error, Refused) and error.final:
+                return None
+            raise ConnectionError(str(error)) from None
+        epoch = keys[-1].epoch
+    return await asyncio.to_thread(advance, session.manifest, snapshot, keys)
+
+
+async def _ask(session: Session, stage: int, epoch: int) -> tuple[EpochKey, ...]:
+    keys = (await session.control.ask(AskKeys(stage=stage, after=epoch), Keys)).keys
+    if not keys:
+        raise Refused("the coordinator has not reached that epoch")
+    return keys
+
+
+def _turn(key: EpochKey, replica: Replica) -> None:
+    replica.rotate(key, time.monotonic())

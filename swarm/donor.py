@@ -1,0 +1,70 @@
+"""Serving a stage's state, in hashed chunks, to those who may have it."""
+
+import asyncio
+import time
+import weakref
+from collections.abc import Awaitable, Callable
+
+from protocol.blueprint import Blueprint
+from protocol.messages.common import Blob
+from protocol.messages.state import GetChunk, OpenSnapshot, SnapshotInfo
+from protocol.snapshot import Snapshot
+from swarm.link import STALL_S, Link, Refused
+
+MAX_DOWNLOADERS = 8
+_SHARED_FOR_S = 60.0
+
+
+class Donor:
+    """Serves one stage to its other holders and to the coordinator. Downloads that overlap share one snapshot."""
+
+    def __init__(self, run: str, blueprint: Blueprint, take: Callable[[], Awaitable[Snapshot]], *, sealed: bool):
+        self._blueprint, self._stage, self._take = blueprint, blueprint.stage, take
+        self._owner = None if sealed else run
+        self._shared: Callable[[], Snapshot | None] = lambda: None
+        self._older: Callable[[], Snapshot | None] = lambda: None
+        self._taken_at = 0.0
+        self._lock = asyncio.Lock()
+        self._downloaders = 0
+
+    def forget(self) -> None:
+        """The next download gets a new snapshot."""
+        self._shared = lambda: None
+
+    async def serve(self, link: Link) -> None:
+        if link.stage != self._stage and link.peer != self._owner:
+            raise Refused(f"only nodes of stage {self._stage} may have its weights", final=True)
+        if self._downloaders >= MAX_DOWNLOADERS:
+            raise Refused("too many downloads at once")
+        self._downloaders += 1
+        try:
+            async with asyncio.timeout(STALL_S):
+                request, _ = await link.expect(OpenSnapshot)
+            if request.stage != self._stage:
+                raise Refused(f"this is stage {self._stage}")
+            snapshot = await self._snapshot()
+            sketch = await asyncio.to_thread(self._blueprint.sketch, snapshot.tensors["weights"], request.sketch_seed)
+            await link.send(SnapshotInfo(progress=snapshot.progress), snapshot.hashes + sketch.tobytes())
+            await _send_chunks(link, snapshot)
+        finally:
+            self._downloaders -= 1
+
+    async def _snapshot(self) -> Snapshot:
+        async with self._lock:
+            snapshot = self._shared()
+            # At most two are alive, however many downloads there are: each is as large as the stage.
+            if snapshot is None or (time.monotonic() - self._taken_at > _SHARED_FOR_S and self._older() is None):
+                self._older = self._shared
+                snapshot = await self._take()
+                await asyncio.to_thread(getattr, snapshot, "hashes")
+                self._shared, self._taken_at = weakref.ref(snapshot), time.monotonic()
+            return snapshot
+
+
+async def _send_chunks(link: Link, snapshot: Snapshot) -> None:
+    while True:
+        async with asyncio.timeout(STALL_S):
+            request, _ = await link.expect(GetChunk)
+        if request.index >= len(snapshot.chunks):
+            raise link.unsolicited(request)
+        await link.send(Blob(), snapshot.read(snapshot.chunks[request.index]))
