@@ -1,11 +1,11 @@
-"""Settling flags and sampled frames. One peer's word never convicts: it takes the owner's, or most of a panel's.
+"""Settling flags and sampled frames. One peer's word never convicts: it takes most of a panel, and at least two.
 
 A hearing is a generator. It yields the orders that it wants sent, and is given the opinions that came back.
 """
 
 import random
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import median, median_low
 from typing import Protocol
@@ -37,16 +37,9 @@ _HISTORY = 32
 _REMEMBERED = 4096
 
 
-@dataclass(frozen=True)
-class Juror:
-    peer: str
-    volunteer: str
-    """Nodes with the same one have one voice between them."""
-    owner: bool = False
-
-
 class Roll(Protocol):
-    def juror(self, peer: str) -> Juror: ...
+    def voice(self, peer: str) -> str:
+        """Peers with the same one, such as one volunteer's nodes, have one vote between them."""
 
     def training(self, stage: int) -> list[str]: ...
 
@@ -140,7 +133,7 @@ class Tribunal:
         accused, record, all_at_once = submit.receipt.signer, self.record, self._config.violations
         if audited == "withheld":
             record.withheld.add(accused)
-            self._withheld_from[accused].add(self._roll.juror(accuser).volunteer)
+            self._withheld_from[accused].add(self._roll.voice(accuser))
         elif audited != "unheard":
             record.withheld.add(accused, -0.25)
         if audited in ("forged", "gross"):
@@ -172,10 +165,10 @@ class Tribunal:
         order = Frame(Audit(receipt=signed, seed=self._random.getrandbits(63)))
         usual = median(history) if len(history) >= 3 else None
         for jurors in (panel[:1], panel[1:]):
-            opinions = yield [(juror.peer, order) for juror in jurors]
+            opinions = yield [(juror, order) for juror in jurors]
             for juror, opinion in zip(jurors, opinions, strict=True):
                 if opinion is not None:
-                    finding.auditors[juror.peer] = self._checked(opinion)
+                    finding.auditors[juror] = self._checked(opinion)
             near = max(_MIN_SLIGHT, 0 if usual is None else _SLIGHT * usual)
             if finding.auditors and all(_is_within(opinion, near) for opinion in finding.auditors.values()):
                 break
@@ -192,7 +185,7 @@ class Tribunal:
             "slight": lambda opinion: not _is_within(opinion, slight),
         }
         for outcome, test in tests.items():
-            if self._carries({peer: test(opinion) for peer, opinion in finding.auditors.items()}, 2):
+            if _carries(map(test, finding.auditors.values()), 2):
                 if spread is not None:
                     history.append(spread)
                 return outcome
@@ -209,24 +202,20 @@ class Tribunal:
         """The accuser's replicas say whether the frame is outside their fences too."""
         stage = receipt.stage + {"forward": 1, "backward": -1, "share": 0}[receipt.terms.kind]
         panel = self._panel(stage, accuser, accused)
-        opinions = yield [(juror.peer, order) for juror in panel]
-        finding.witnesses = {j.peer: o.distance for j, o in zip(panel, opinions, strict=True) if o is not None}
-        if self._carries({peer: excess < _WELL_INSIDE for peer, excess in finding.witnesses.items()}, 2):
+        opinions = yield [(juror, order) for juror in panel]
+        finding.witnesses = {j: o.distance for j, o in zip(panel, opinions, strict=True) if o is not None}
+        if _carries((excess < _WELL_INSIDE for excess in finding.witnesses.values()), 2):
             return "inside"
-        if self._carries({peer: excess >= _NEAR_FENCE for peer, excess in finding.witnesses.items()}, 1):
+        if _carries((excess >= _NEAR_FENCE for excess in finding.witnesses.values()), 1):
             return "outside"
         return "unsure" if finding.witnesses else "unheard"
 
-    def _carries(self, votes: dict[str, bool], quorum: int) -> bool:
-        ayes = [self._roll.juror(peer) for peer, vote in votes.items() if vote]
-        return 2 * len(ayes) > len(votes) and (len(ayes) >= quorum or any(juror.owner for juror in ayes))
-
-    def _panel(self, stage: int, *parties: str) -> list[Juror]:
+    def _panel(self, stage: int, *parties: str) -> list[str]:
         """In an order that nobody can foresee, with one node for each volunteer who is not a party."""
-        jurors = [self._roll.juror(peer) for peer in self._roll.training(stage)]
+        voice, jurors = self._roll.voice, list(self._roll.training(stage))
         self._random.shuffle(jurors)
-        excluded = {self._roll.juror(party).volunteer for party in parties}
-        return list({j.volunteer: j for j in jurors if j.volunteer not in excluded}.values())[:PANEL]
+        excluded = set(map(voice, parties))
+        return list({voice(peer): peer for peer in jurors if voice(peer) not in excluded}.values())[:PANEL]
 
     def _checked(self, opinion: Opinion) -> Opinion:
         """Anyone can make a key, so an input counts only if its signer had a place in the run."""
@@ -250,6 +239,11 @@ def stage_of(signed: Signed) -> int:
         return Receipt.unpack(signed.body).stage
     except BadFrame:
         return -1
+
+
+def _carries(votes: Iterable[bool], quorum: int) -> bool:
+    cast = list(votes)
+    return 2 * sum(cast) > len(cast) and sum(cast) >= quorum
 
 
 def _is_within(opinion: Opinion, tolerance: float) -> bool:

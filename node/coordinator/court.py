@@ -14,7 +14,7 @@ from protocol.identity import Signed
 from protocol.layout import max_evidence_bytes
 from protocol.messages.sentinel import Opinion, Ruling, Submit, Verdict
 from protocol.receipts import FRESH_S, Receipt, open_receipt
-from protocol.tribunal import Finding, Juror, Tribunal
+from protocol.tribunal import Finding, Tribunal
 from swarm.link import LINK_ERRORS, STALL_S, Link, Refused
 from swarm.network import Network
 
@@ -35,9 +35,9 @@ class Court:
         self._open: Counter[str] = Counter()
         network.handlers[Lane.AUDIT] = self._serve
 
-    def juror(self, peer: str) -> Juror:
+    def voice(self, peer: str) -> str:
         record = self._state.peers[peer]
-        return Juror(peer, peer if record.owner else record.invite, record.owner)
+        return peer if record.owner else record.invite
 
     def training(self, stage: int) -> list[str]:
         return self._roster.training(stage)
