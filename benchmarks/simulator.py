@@ -5,6 +5,8 @@ One unit of time is what a node of speed 1 takes for one microbatch, forward and
 
 import hashlib
 import heapq
+import math
+import random
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +17,7 @@ from statistics import fmean
 import torch
 
 from protocol.compute import CPU, Compute
+from protocol.epochs import epoch_key
 from protocol.framing import Frame, Lane
 from protocol.identity import Identity
 from protocol.manifest import Manifest
@@ -23,7 +26,7 @@ from protocol.replica import WORK_SHARE, Replica, Seat
 from protocol.samples import Sampler
 from protocol.seeds import derive_seed
 from protocol.shards import Tokens
-from protocol.snapshot import Mean
+from protocol.snapshot import Mean, Snapshot
 
 
 def made_up_identity(label: str) -> Identity:
@@ -31,6 +34,8 @@ def made_up_identity(label: str) -> Identity:
 
 
 RUN = made_up_identity("run")
+_UNIT_S = 0.1
+"""On the clock that frames are signed with."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Conditions:
     link_delay: float = 0.05
     averaging_delay_steps: float = 0.0
     """How many steps the average replica takes while a share travels."""
+    rotate_every_steps: float = 0.0
+    """0 is never. Each node learns of a rotation at a time of its own."""
     compute: Compute = CPU
 
 
@@ -54,6 +61,7 @@ class Node:
     payload_bytes: Counter[Lane] = field(default_factory=Counter)
     largest_share_bytes: int = 0
     busy_time: float = 0.0
+    wakes_at: float = 0.0
 
 
 class Simulator:
@@ -67,24 +75,54 @@ class Simulator:
         self._shares: deque[tuple[float, Callable[[], None]]] = deque()
         """Those under way, each with the run's token count at which it arrives."""
         self._order = count()
-        self._started = 0
+        self._started = self._dropped = self.epoch = 0
+        self._random = random.Random(manifest.seed)
         self._heldout_losses: list[float] = []
         self.stages = [self._stage(stage) for stage in range(manifest.stages)]
         self.nodes = {node.name: node for stage in self.stages for node in stage}
-        for stage, following in zip(self.stages, [*self.stages[1:], []], strict=True):
-            for node in stage:
-                node.replica.pipeline.router.set_ready([other.name for other in following])
-                node.replica.averager.set_partners([other.name for other in stage if other is not node])
+        self._connect()
 
     @property
     def tokens(self) -> int:
         return len(self.losses) * self.manifest.microbatch_tokens
 
-    def train(self) -> None:
-        """Train to the token budget, drain, and average each stage in full, as a real run does."""
+    @property
+    def steps(self) -> float:
+        """Those of the average node."""
+        return self.tokens / (self.conditions.replicas * self.manifest.pipeline.tokens_per_step)
+
+    @property
+    def dropped_share(self) -> float:
+        return self._dropped / max(self._started, 1)
+
+    def tokens_of(self, sample: int) -> Tokens:
+        return self._sampler.cut(self._sampler.train(sample), self._shards)
+
+    def train_until(self, steps: float) -> None:
+        """Stops the clock there, with all that is under way left as it is."""
         for node in self.stages[0]:
             self._work(node)
-        self._run()
+        self._run(steps)
+
+    def replace(self, old: Node, donor: Node) -> Node:
+        """`old` vanishes with all that it held, and a newcomer starts from the donor's state."""
+        stage = self.stages[old.replica.stage]
+        index, identity = stage.index(old), made_up_identity(f"after {old.name}")
+        new = stage[index] = self._node(old.replica.stage, index, identity, donor.replica.snapshot(self.now))
+        del self.nodes[old.name]
+        self.nodes[new.name] = new
+        self._dropped += old.fed
+        self._connect()
+        self._rotate(new)
+        for node in self.nodes.values():
+            for lane in (Lane.PIPE, Lane.AVERAGE):
+                node.replica.lost(lane, old.name, self.now)
+            self._after(0, partial(self._work, node))
+        return new
+
+    def train(self) -> None:
+        """Train to the token budget, drain, and average each stage in full, as a real run does."""
+        self.train_until(math.inf)
         if stuck := [node.name for node in self.nodes.values() if not node.replica.pipeline.drained]:
             raise RuntimeError(f"the pipeline stalled at {', '.join(stuck)} after {self.tokens:,} tokens")
         for stage in self.stages:
@@ -112,18 +150,38 @@ class Simulator:
         identities.sort(key=lambda identity: identity.peer_id)
         return [self._node(stage, index, identity) for index, identity in enumerate(identities)]
 
-    def _node(self, stage: int, index: int, identity: Identity) -> Node:
-        seed = derive_seed(self.manifest.seed, f"{stage}.{index}")
-        replica = Replica(self.manifest, stage, Seat(self.conditions.compute, seed, RUN.peer_id, identity))
+    def _node(self, stage: int, index: int, identity: Identity, start: Snapshot | None = None) -> Node:
+        seed = derive_seed(self.manifest.seed, f"{stage}.{index}" if start is None else identity.peer_id)
+        replica = Replica(self.manifest, stage, Seat(self.conditions.compute, seed, RUN.peer_id, identity), start)
         speed = self.conditions.speeds[index] if index < len(self.conditions.speeds) else 1.0
         replica.pipeline.service_s = 1 / speed
         return Node(identity.peer_id, replica, speed)
 
+    def _connect(self) -> None:
+        for stage, following in zip(self.stages, [*self.stages[1:], []], strict=True):
+            for node in stage:
+                node.replica.pipeline.router.set_ready([other.name for other in following])
+                node.replica.pipeline.epochs = {other.name: other.replica.epoch for other in following}
+                node.replica.averager.set_partners([other.name for other in stage if other is not node])
+
+    def _rotate(self, node: Node) -> None:
+        replica = node.replica
+        for epoch in range(replica.epoch + 1, self.epoch + 1):
+            replica.rotate(epoch_key(RUN.secret_for("rotation"), self.manifest.stages, replica.stage, epoch), self.now)
+        for sender in self.stages[replica.stage - 1] if replica.stage else ():
+            tell = partial(sender.replica.pipeline.epochs.update, {node.name: replica.epoch})
+            self._after(self.conditions.link_delay, tell)
+
     def _after(self, delay: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._events, (self.now + delay, next(self._order), action))
 
-    def _run(self) -> None:
-        while self._events or self._shares:
+    def _run(self, until_steps: float = math.inf) -> None:
+        every = self.conditions.rotate_every_steps
+        while (self._events or self._shares) and self.steps < until_steps:
+            if every and self.steps >= (self.epoch + 1) * every:
+                self.epoch += 1
+                for node in self.nodes.values():
+                    self._after(2 * self._random.random(), partial(self._rotate, node))
             if self._shares and (self._shares[0][0] <= self.tokens or not self._events):
                 _, action = self._shares.popleft()
             else:
@@ -131,8 +189,9 @@ class Simulator:
             action()
 
     def _work(self, node: Node) -> None:
-        if node.busy:
+        if node.busy or node.name not in self.nodes:
             return
+        node.replica.set_clock(self.now * _UNIT_S)
         self._collect(node)
         if node.replica.stage == 0:
             self._feed(node)
@@ -140,6 +199,9 @@ class Simulator:
         done = node.replica.work(self.now)
         if done is None:
             self._collect(node)
+            if (rested_at := node.replica.pipeline.router.rested_at) > max(self.now, node.wakes_at):
+                node.wakes_at = rested_at
+                self._after(rested_at - self.now + 1e-6, partial(self._work, node))
         else:
             duration = WORK_SHARE[done] / node.speed
             node.busy = True
@@ -151,22 +213,25 @@ class Simulator:
         self._work(node)
 
     def _feed(self, node: Node) -> None:
-        manifest = self.manifest
-        while node.fed <= manifest.window_of(0) and self._started * manifest.microbatch_tokens < manifest.tokens:
-            tokens = self._sampler.cut(self._sampler.train(self._started), self._shards)
-            node.replica.pipeline.feed(self._started, tokens)
+        """Dropped microbatches are made up for, unless a diverged run drops a whole budget's worth."""
+        budget = self.manifest.tokens / self.manifest.microbatch_tokens
+        while node.fed <= self.manifest.window_of(0) and self._started < budget + min(self._dropped, budget):
+            node.replica.pipeline.feed(self._started, self.tokens_of(self._started))
             node.fed += 1
             self._started += 1
 
     def _collect(self, node: Node) -> None:
         for outcome in node.replica.pipeline.outcomes:
             node.fed -= outcome.train
+            self._dropped += outcome.train and outcome.loss is None
             if outcome.loss is not None:
                 (self.losses if outcome.train else self._heldout_losses).append(outcome.loss)
         node.replica.pipeline.outcomes.clear()
+        for submission in node.replica.take_submissions():
+            self._on_submission(node, submission)
         for lane, peer, frame in node.replica.take_frames():
             node.payload_bytes[lane] += len(frame.payload)
-            deliver = partial(self._deliver, lane, node.name, self.nodes[peer], frame)
+            deliver = partial(self._deliver, lane, node.name, peer, frame)
             send = partial(self._after, self.conditions.link_delay, deliver)
             if isinstance(frame.message, Share):
                 node.largest_share_bytes = max(node.largest_share_bytes, len(frame.payload))
@@ -175,6 +240,11 @@ class Simulator:
             else:
                 send()
 
-    def _deliver(self, lane: Lane, sender: str, node: Node, frame: Frame) -> None:
-        node.replica.receive(lane, sender, frame, self.now)
-        self._work(node)
+    def _on_submission(self, node: Node, submission: Frame) -> None:
+        """There is no coordinator to hear it. `benchmarks.byzantine` has one."""
+
+    def _deliver(self, lane: Lane, sender: str, peer: str, frame: Frame) -> None:
+        if sender in self.nodes and (node := self.nodes.get(peer)) is not None:
+            node.replica.set_clock(self.now * _UNIT_S)
+            node.replica.receive(lane, sender, frame, self.now)
+            self._work(node)

@@ -40,6 +40,11 @@ class Router:
     def has_routes(self) -> bool:
         return bool(self._ready)
 
+    @property
+    def rested_at(self) -> float:
+        """When the last route that failed may be tried again."""
+        return max((route.rests_until for route in self._routes.values()), default=-math.inf)
+
     def set_ready(self, peers: Collection[str]) -> None:
         self._ready = sorted(peers)
         busy = {peer: route for peer, route in self._routes.items() if route.outstanding}
