@@ -62,7 +62,8 @@ class CheckpointStore:
 
     def save(self, checkpoint: Checkpoint) -> bool:
         """If it cannot be written, says so and leaves the last good one as it is."""
-        snapshot, files = checkpoint.snapshot, self.files()
+        progress, files = checkpoint.snapshot.progress, self.files()
+        snapshot = Snapshot(progress, {name: checkpoint.snapshot.tensors[name] for name in self._stored(progress)})
         path = self.folder / f"{int(files[0].stem) + 1 if files else 1:08}.safetensors"
         partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
         tallies = tuple(tally.pack() for tally in checkpoint.tallies)
@@ -115,16 +116,21 @@ class CheckpointStore:
                     f"{CHECKPOINT_FORMAT}. Install the version that wrote it."
                 )
             contents = _Contents.model_validate_json(metadata["contents"])
-            if any(file.get_slice(name).get_dtype() != "F32" for name in self._sizes):
+            names = self._stored(contents.progress)
+            if any(file.get_slice(name).get_dtype() != "F32" for name in names):
                 raise ValueError("a tensor is not fp32")
-            snapshot = Snapshot(contents.progress, {name: file.get_tensor(name) for name in self._sizes})
+            snapshot = Snapshot(contents.progress, {name: file.get_tensor(name) for name in names})
         if _digest(metadata["contents"], snapshot) != metadata["sha256"]:
             raise ValueError("its hash does not match")
         if (contents.run, contents.progress.stage, contents.layout) != (self._run, self._stage, self._layout):
             raise SwarmError(f"{path} belongs to another run or stage. Move it out of {self.folder}.")
         if any(t.shape != (self._sizes[name],) for name, t in snapshot.tensors.items()):
             raise ValueError("a tensor has the wrong shape")
-        return Checkpoint(snapshot, tuple(Signed.unpack(tally) for tally in contents.tallies))
+        whole = Snapshot.padded(snapshot.progress, snapshot.tensors, self._sizes)
+        return Checkpoint(whole, tuple(Signed.unpack(tally) for tally in contents.tallies))
+
+    def _stored(self, progress: Progress) -> list[str]:
+        return ["weights"] if progress.frozen else list(self._sizes)
 
 
 def _digest(contents: str, snapshot: Snapshot) -> str:

@@ -68,7 +68,7 @@ class Averager:
     ) -> None:
         self.outbox: list[tuple[str, Frame]] = []
         self.rounds = 0
-        self.enabled = True
+        self.enabled = not trainer.frozen
         self.distance: float | None = None
         """From recent partners, as a share of the weights' size."""
         self._guard, self._leash = guard, Leash()
@@ -76,7 +76,7 @@ class Averager:
         self._partition = Partition(trainer.model.params, self._config.parts, manifest.seed)
         sizes = self._partition.sizes
         self.share_bytes = encoded_bytes(self._config.codec, 1, max(sizes))
-        self._drift = torch.zeros_like(trainer.weights)
+        self._drift = torch.zeros_like(trainer.update)
         self._random = random.Random(seed)
         self._partners: list[str] = []
         self._open: dict[int, _Round] = {}
@@ -97,8 +97,12 @@ class Averager:
     def oldest_epoch(self) -> int:
         return min((opened.epoch for opened in self._open.values()), default=self._trainer.keyring.epoch)
 
+    def freeze(self) -> None:
+        self.enabled, self._open, self._drift = False, {}, self._drift.new_zeros(0)
+
     def rotate(self, turn: Turn) -> None:
-        turn.fold(self._drift, self._trainer.model.params)
+        if not self._trainer.frozen:
+            turn.fold(self._drift, self._trainer.model.params)
         for part, opened in self._open.items():
             opened.snapshot = self._convert(opened.snapshot, part, turn.epoch - 1, turn.epoch)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from protocol.manifest import Manifest, ModelConfig
+from protocol.messages.serving import MAX_SESSIONS
 from protocol.references import monitored_sides, reference_size
 
 _LARGE_VOCAB = 4096
@@ -104,6 +105,15 @@ def memory_bytes(manifest: Manifest, stage: int) -> int:
     if stage == manifest.stages - 1:
         return weights + manifest.microbatch_tokens * (per_token + 14 * model.vocab)
     return weights + manifest.window_of(stage) * manifest.microbatch_tokens * per_token
+
+
+def frozen_memory_bytes(manifest: Manifest, stage: int) -> int:
+    """As `memory_bytes`, for a node that only serves: weights in fp32 and bf16, full caches, and one evaluation."""
+    model = manifest.model
+    weights = 6 * sum(param.size for param in stage_params(manifest, stage))
+    cache = 8 * len(layers_of(manifest, stage)) * model.context * model.kv_heads * model.head_width
+    per_token = 22 * model.width + 8 * model.hidden_width + (10 * model.vocab if stage == manifest.stages - 1 else 0)
+    return weights + MAX_SESSIONS * cache + manifest.microbatch_tokens * per_token
 
 
 def _fan_in_std(fan_in: int) -> float:

@@ -123,7 +123,9 @@ class Manifest(Statement):
     protocol: int = PROTOCOL_VERSION
     name: Name = "run"
     seed: Count = 0
-    tokens: Annotated[int, Field(ge=1, lt=2**62)] = 600_000
+    tokens: Annotated[int, Field(ge=0, lt=2**62)] = 600_000
+    serve: bool = False
+    """Whether the nodes stay at the budget, to serve the frozen model. With a budget of 0 they always do."""
     stages: Annotated[int, Field(ge=1, le=128)] = 2
     custody: Literal["owner", "sealed"] = "owner"
     stages_per_volunteer: Count = 0
@@ -141,6 +143,10 @@ class Manifest(Statement):
     sentinel: SentinelConfig = SentinelConfig()
     rotation: RotationConfig = RotationConfig()
     data: DataConfig = DataConfig()
+
+    @property
+    def serves(self) -> bool:
+        return self.serve or not self.tokens
 
     @property
     def microbatch_tokens(self) -> int:

@@ -102,6 +102,11 @@ class Optimizer:
                 updates[name].mul_(self._config.projection_lr_share)
         weights.add_(update.mul_(-self._rate(run_tokens)))
 
+    def release(self) -> None:
+        """There will be no more steps."""
+        self.momentum = self.variance = self.momentum.new_zeros(0)
+        self._momenta, self._variances = {}, {}
+
     def make_safe(self) -> None:
         """Bring a peer's state within what clipped gradients can give, so that it cannot cause a wild step."""
         limit = 2 * self._config.clip

@@ -144,6 +144,15 @@ class Pipeline:
             if now - flight.sent_at > self.router.deadline_s(flight.peer):
                 self._retry(flight_id, now)
 
+    def stop_training(self, now: float) -> None:
+        """Give up whatever training is still open. Evaluations go on."""
+        for flight_id in [key for key, flight in self._flights.items() if flight.microbatch.train]:
+            self._retry(flight_id, now)
+        for waiting in (self._queued, self._unsent, self._returned):
+            for microbatch in [microbatch for microbatch in waiting if microbatch.train]:
+                waiting.remove(microbatch)
+                self._give_up(microbatch, retry=False)
+
     def rotate(self, turn: Turn) -> None:
         for held in self._held():
             held.z = None if held.z is None else turned(held.z, turn.transforms["incoming"])
@@ -178,7 +187,7 @@ class Pipeline:
         self._last_id_from[peer] = message.id
         keyring, theirs = self._trainer.keyring, sum(microbatch.source == peer for microbatch in self._queued)
         full = theirs >= self._per_sender or len(self._queued) >= MAX_QUEUED
-        if full or not self.ready or not keyring.reaches(message.epoch):
+        if full or not self.ready or not keyring.reaches(message.epoch) or (message.train and self._trainer.frozen):
             self.outbox.append((peer, Frame(Abort(id=message.id, retry=True))))
             return
         tokens, z = self.payloads.unpack_forward(payload)

@@ -5,7 +5,6 @@ The daemon and the simulator both drive this object. They hand it frames and the
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,17 +46,25 @@ class Seat:
 
 
 class Replica:
-    def __init__(self, manifest: Manifest, stage: int, seat: Seat, start: Snapshot | Origin | None = None) -> None:
-        """With no `start`, the weights follow from the manifest alone."""
+    def __init__(
+        self,
+        manifest: Manifest,
+        stage: int,
+        seat: Seat,
+        start: Snapshot | Origin | None = None,
+        *,
+        frozen: bool = False,
+    ) -> None:
+        """With no `start`, the weights follow from the manifest alone. A frozen replica needs only weights."""
         self.stage, self.is_last = stage, stage == manifest.stages - 1
         self._manifest = manifest
         model = DecoderStage(manifest, stage, seat.compute.device)
         if isinstance(start, Snapshot):
-            weights, references = torch.as_tensor(start.tensors["weights"]), start.tensors["references"]
+            weights, references = torch.as_tensor(start.tensors["weights"]), start.tensors.get("references")
         else:
             basis_seed = None if start is None else start.basis_seed
             weights, references = initial_weights(model.params, manifest.seed, basis_seed), None
-        self.trainer = Trainer(manifest, stage, model, weights, seat.compute)
+        self.trainer = Trainer(manifest, stage, model, weights, seat.compute, frozen=frozen)
         notary = Notary(seat.run, seat.identity, stage)
         self.guard = Guard(manifest, stage, notary, seat.seed, references) if manifest.sentinel.enabled else None
         self.pipeline = Pipeline(manifest, stage, self.trainer, seat.seed, self.guard)
@@ -79,6 +86,12 @@ class Replica:
         self.averager.rotate(turn)
         if self.guard is not None:
             self.guard.rotate(turn)
+
+    def freeze(self, now: float) -> None:
+        """From now on it only evaluates, serves and rotates."""
+        self.pipeline.stop_training(now)
+        self.averager.freeze()
+        self.trainer.freeze()
 
     def receive(self, lane: Lane, peer: str, frame: Frame, now: float) -> None:
         (self.pipeline if lane is Lane.PIPE else self.averager).receive(peer, frame, now)
@@ -126,16 +139,16 @@ class Replica:
         progress = Progress(
             stage=self.stage,
             run_tokens=self.trainer.run_tokens,
-            steps=self.trainer.optimizer.steps,
+            steps=0 if self.trainer.frozen else self.trainer.optimizer.steps,
             rounds=self.averager.rounds,
             weight=self.averager.weight(now),
             epoch=self.epoch,
+            frozen=self.trainer.frozen,
         )
         tensors = {name: tensor.to("cpu", copy=True).numpy() for name, tensor in self._state().items()}
-        blank = np.zeros(state_sizes(self._manifest, self.stage)["references"], np.float32)
-        return Snapshot(
-            progress, tensors | {"references": blank if self.guard is None else self.guard.references.copy()}
-        )
+        if self.guard is not None:
+            tensors["references"] = self.guard.references.copy()
+        return Snapshot.padded(progress, tensors, state_sizes(self._manifest, self.stage))
 
     def replace_weights(self, weights: Tensor) -> None:
         self.trainer.weights.copy_(weights)
@@ -152,4 +165,6 @@ class Replica:
 
     def _state(self) -> dict[str, Tensor]:
         optimizer = self.trainer.optimizer
+        if self.trainer.frozen:
+            return {"weights": self.trainer.weights}
         return {"weights": self.trainer.weights, "momentum": optimizer.momentum, "variance": optimizer.variance}

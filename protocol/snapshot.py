@@ -38,6 +38,13 @@ class Snapshot:
     tensors: Mapping[str, Floats]
     """Flat, with the names, order and sizes of `layout.state_sizes`."""
 
+    @classmethod
+    def padded(cls, progress: Progress, tensors: Mapping[str, Floats], sizes: Mapping[str, int]) -> "Snapshot":
+        """With zeros for the missing tensors. Those take no memory until they are written to."""
+        return cls(
+            progress, {n: tensors[n] if n in tensors else np.zeros(size, np.float32) for n, size in sizes.items()}
+        )
+
     @cached_property
     def chunks(self) -> list[Chunk]:
         return chunks_of({name: len(values) for name, values in self.tensors.items()})

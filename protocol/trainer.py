@@ -37,13 +37,17 @@ class _Version:
 class Trainer:
     """Coordinates and their gradients go in and come out in the basis of the current epoch."""
 
-    def __init__(self, manifest: Manifest, stage: int, model: Stage, weights: Tensor, compute: Compute) -> None:
+    def __init__(
+        self, manifest: Manifest, stage: int, model: Stage, weights: Tensor, compute: Compute, *, frozen: bool = False
+    ) -> None:
         self.keyring = Keyring(0)
         self.model, self.compute = model, compute
         self.weights = weights.to(compute.device, copy=True)
-        self.gradient = torch.zeros_like(self.weights)
-        self.update = torch.zeros_like(self.weights)
-        self.optimizer = Optimizer(manifest, stage, model.params, compute)
+        self.frozen = frozen
+        trained = () if frozen else model.params
+        self.gradient = self.weights.new_zeros(sum(param.size for param in trained))
+        self.update = torch.zeros_like(self.gradient)
+        self.optimizer = Optimizer(manifest, stage, trained, compute)
         self.run_tokens = 0
         """The whole run's count, which sets the learning rate. The driver keeps it current."""
         self.microbatches = 0
@@ -53,7 +57,7 @@ class Trainer:
         self._manifest = manifest
         self._staleness, self._window = manifest.staleness_of(stage), manifest.window_of(stage)
         self._per_step = manifest.microbatches_per_step
-        self._gradients = list(views(self.gradient, model.params).values())
+        self._gradients = list(views(self.gradient, trained).values())
         self._sides = [side_of(param) for param in model.params]
         self._versions: dict[int, _Version] = {}
         self._open: Counter[int] = Counter()
@@ -116,8 +120,15 @@ class Trainer:
     def rotate(self, turn: Turn, now: float) -> None:
         """A second moment is averaged over the axis that turns, so it stays. Open passes keep their own versions."""
         self.keyring.add(turn, now)
-        for flat in (self.weights, self.gradient, self.update, self.optimizer.momentum):
+        for flat in (self.weights, *(() if self.frozen else (self.gradient, self.update, self.optimizer.momentum))):
             turn.fold(flat, self.model.params)
+        self._versions.clear()
+
+    def freeze(self) -> None:
+        """Let go of all that only training needs. No pass may be open."""
+        self.frozen, self._accumulated, self._gradients = True, 0, []
+        self.gradient = self.update = self.weights.new_zeros(0)
+        self.optimizer.release()
         self._versions.clear()
 
     @property
@@ -151,8 +162,11 @@ class Trainer:
     def _version(self, steps_ahead: int) -> _Version:
         """The weights w + τ Δ, where Δ is the last update: a guess at where they will be in τ steps."""
         if steps_ahead not in self._versions:
-            flat = torch.empty_like(self.weights, dtype=self.compute.dtype)
-            torch.add(self.weights, self.update, alpha=steps_ahead, out=flat)
+            if self.frozen:
+                flat = self.weights.to(self.compute.dtype)
+            else:
+                flat = torch.empty_like(self.weights, dtype=self.compute.dtype)
+                torch.add(self.weights, self.update, alpha=steps_ahead, out=flat)
             leaves = {name: view.detach().requires_grad_() for name, view in views(flat, self.model.params).items()}
             self._versions[steps_ahead] = _Version(flat, leaves)
         return self._versions[steps_ahead]

@@ -5,6 +5,7 @@ import logging
 import random
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from node.checkpoints import Checkpoint, CheckpointStore
@@ -24,6 +25,8 @@ from swarm.network import Network
 log = logging.getLogger(__name__)
 
 _RETRY_S = 10.0
+_MAX_FROZEN_LAG = 120
+"""Epochs: an hour, at the usual interval."""
 
 
 class Backups:
@@ -57,6 +60,21 @@ class Backups:
                 await asyncio.sleep(0 if taken else _RETRY_S)
             else:
                 await asyncio.sleep(0.2)
+
+    async def keep_frozen(self, network: Network, stage: int, sources: Callable[[int], list[str]]) -> None:
+        """Frozen weights are fetched once. Their snapshot is then rotated here, so that a restore is never long."""
+        turned_in = self._state.epoch
+        while self.enabled:
+            if not self.has(stage) and (peers := sources(stage)):
+                await asyncio.sleep(0 if await self.take(network, stage, peers) else _RETRY_S)
+            elif self._state.epoch >= turned_in + _MAX_FROZEN_LAG:
+                turned_in = self._state.epoch
+                with suppress(Refused):
+                    async with self._taking:
+                        checkpoint = Checkpoint(await self._load(stage))
+                        async with self._locks[stage]:
+                            await asyncio.to_thread(self._stores[stage].save, checkpoint)
+            await asyncio.sleep(0.2)
 
     async def take(self, network: Network, stage: int, peers: Sequence[str]) -> bool:
         """One stage at a time, since each is held in memory until it is whole."""

@@ -1,18 +1,19 @@
-"""Taking a run through its phases: wait for nodes, train to the budget, drain, merge, snapshot and evaluate."""
+"""Taking a run through its phases: wait for nodes, train to the budget, drain, merge, evaluate and serve."""
 
 import asyncio
 import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from node.coordinator.office import Office
 from node.lifecycle import alongside, first_of, until
 from protocol.framing import Lane
 from protocol.liveness import MAX_SILENCE_S
-from protocol.messages.common import Done, Message
-from protocol.messages.state import Evaluate, Evaluated, Merge
+from protocol.messages.common import Done, Message, Phase
+from protocol.messages.state import Evaluate, Evaluated, Freeze, Merge
 from swarm.link import LINK_ERRORS, Refused
 from swarm.network import Network
 
@@ -36,6 +37,9 @@ class Conductor:
         """Goes on from the stored phase. Each step can be taken twice, so a crash anywhere does no harm."""
         state = self._state
         while state.phase != "finished":
+            if state.phase == "serving" or not state.manifest.tokens:
+                await self._serve()
+                continue
             if state.phase != "draining":
                 backups = (self._backups.keep_current(self._network, s, self._roster.training) for s in self._stages)
                 async with alongside(*backups):
@@ -44,7 +48,8 @@ class Conductor:
                 state.phase = "draining"
             # A stage that is restored from older weights takes the count back below the budget.
             await first_of(self._finish(), until(lambda: state.tokens < state.manifest.tokens))
-            state.phase = "training" if state.tokens < state.manifest.tokens else "finished"
+            ended: Phase = "serving" if state.manifest.serves else "finished"
+            state.phase = "training" if state.tokens < state.manifest.tokens else ended
         log.info("The run is finished: %d tokens, held-out loss %.4f", state.tokens, state.val_loss or math.nan)
         await until(lambda: not self._roster.present(), _FAREWELL_S)
 
@@ -56,6 +61,25 @@ class Conductor:
             state.phase = "training"
         async with alongside(self._evaluate_now_and_then(), self._reclaim_leases()):
             await until(lambda: state.tokens >= state.manifest.tokens, poll_s=0.1)
+
+    async def _serve(self) -> None:
+        """Until a restored stage takes the count back below the budget, or the manifest no longer asks for it."""
+        state = self._state
+        if not state.manifest.serves:
+            # We have just started, and the nodes need time to come and hear of the end.
+            expected = [p for p, r in state.peers.items() if r.ticket_expires > time.time() and not r.left]
+            await until(lambda: all(peer in self._roster.contacts for peer in expected), 3 * _FAREWELL_S)
+            state.phase = "finished"
+            return
+        async with alongside(
+            *(self._backups.keep_frozen(self._network, s, self._roster.training) for s in self._stages)
+        ):
+            if state.phase != "serving":
+                await until(self._can_start)
+                state.phase = "serving"
+            log.info("Serving the frozen model, for `swarm generate` and `swarm eval`.")
+            await until(lambda: state.tokens < state.manifest.tokens, poll_s=0.5)
+        state.phase = "training"
 
     async def _reclaim_leases(self) -> None:
         """It sleeps first: after an outage, workers need time to report what they trained meanwhile."""
@@ -84,8 +108,7 @@ class Conductor:
         for lease_id in list(self._state.ledger.open):
             self._state.ledger.close(lease_id)
         async with asyncio.TaskGroup() as group:
-            for stage in self._stages:
-                group.create_task(self._merge(stage))
+            merges = [group.create_task(self._merge(stage)) for stage in self._stages]
         self._state.val_loss = None
         failures = 0
 
@@ -100,9 +123,16 @@ class Conductor:
                     raise
 
         await _persist(evaluate, "evaluate")
+        if self._state.manifest.serves:
+            await asyncio.gather(*(self._freeze(peer) for merge in merges for peer in merge.result()))
 
-    async def _merge(self, stage: int) -> None:
-        """If most replicas distrust the leader's mean, they try again among themselves."""
+    async def _freeze(self, peer: str) -> None:
+        """A node that misses this order fetches the frozen weights, as a newcomer does."""
+        with suppress(*LINK_ERRORS):
+            await self._order(peer, Freeze(), Done)
+
+    async def _merge(self, stage: int) -> list[str]:
+        """Returns the replicas that agree. If most distrust the leader's mean, they try again among themselves."""
         agreed: list[str] = []
 
         async def merge() -> None:
@@ -121,6 +151,7 @@ class Conductor:
         await _persist(merge, f"merge stage {stage}")
         if self._backups.enabled:
             await _persist(save, f"save stage {stage}")
+        return agreed
 
     async def _merge_group(self, group: list[str]) -> list[str]:
         """The first takes the mean and the others copy it, so we need never see weights. Returns those that refuse."""

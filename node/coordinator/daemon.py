@@ -159,6 +159,8 @@ def _load_state(folder: RunFolder) -> RunState:
         return RunState(manifest=manifest)
     check_change(state.manifest, manifest)
     state.manifest = manifest
-    if state.phase in ("draining", "finished") and state.tokens < manifest.tokens:
+    if state.phase in ("draining", "serving", "finished") and state.tokens < manifest.tokens:
         state.phase = "waiting"
+    elif state.phase == "finished" and manifest.serves:
+        state.phase = "serving"
     return state

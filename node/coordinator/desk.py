@@ -129,6 +129,7 @@ class Desk:
                 return Dialled(reached=await dial_back(link.address, request.port))
             case BackUp() if link.stage is not None:
                 needed = self._backups.enabled and set(self._roster.training(link.stage)) <= {peer}
+                needed &= self._state.phase != "serving" or not self._backups.has(link.stage)
                 if needed and link.stage == self._state.peers[peer].stage:
                     await self._backups.take(self._network, link.stage, [peer])
                 return Done()

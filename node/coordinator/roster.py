@@ -125,8 +125,9 @@ class Roster:
         return sorted(stages - manifest.reserved_stages)
 
     def is_stranded(self, stage: int) -> bool:
-        """It has been trained, and only a node that held it can bring its weights back."""
-        return self._state.tokens > 0 and not self._has_snapshot(stage) and not self.training(stage)
+        """It has been trained or rotated, and only a node that held it can bring its weights back."""
+        begun = self._state.tokens > 0 or self._state.epoch > 0
+        return begun and not self._has_snapshot(stage) and not self.training(stage)
 
     def allowed(self, peer: str) -> list[int]:
         record = self._state.peers[peer]

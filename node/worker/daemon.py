@@ -79,7 +79,9 @@ class Worker:
                     return "stopped"
                 # First, or the stage that we held before reconnecting would count against us.
                 await asyncio.to_thread(release_memory)
-                placer = Placer(session, stages_that_fit(session.manifest, settings, session.compute))
+                placer = Placer(
+                    session, stages_that_fit(session.manifest, settings, session.compute, frozen=session.run_is_frozen)
+                )
                 self._welcome(session, metrics_url)
                 upkeep = (joining.stay_joined(session), joining.stay_reachable(session))
                 async with alongside(session.control.run(), session.announcer.run(), *upkeep):
@@ -120,11 +122,12 @@ class Worker:
         session.announcer.update(moving_to=None)
         session.become("syncing")
         await asyncio.to_thread(release_memory)
-        start = await WeightSearch(session, stage).find()
+        frozen = session.run_is_frozen
+        start = await WeightSearch(session, stage, frozen=frozen).find()
         for other in {member.stage for member in session.members() if member.claim.state == "training"} - {stage}:
             session.checkpoints(other).delete()
         seat = Seat(session.compute, secrets.randbits(63), session.network.run, session.identity)
-        replica = await asyncio.to_thread(Replica, session.manifest, stage, seat, start)
+        replica = await asyncio.to_thread(Replica, session.manifest, stage, seat, start, frozen=frozen)
         return Tenure(session, replica)
 
     async def _door(self, link: Link) -> None:

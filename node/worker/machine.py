@@ -12,7 +12,7 @@ from node.checkpoints import KEPT, checkpoint_bytes
 from node.worker.settings import WorkerSettings
 from protocol.compute import Compute
 from protocol.errors import SwarmError
-from protocol.layout import memory_bytes
+from protocol.layout import frozen_memory_bytes, memory_bytes
 from protocol.manifest import Manifest
 from protocol.samples import GROUP_SHARDS
 from protocol.shards import MAX_BLOB_BYTES, token_dtype
@@ -42,14 +42,17 @@ def choose_compute(settings: WorkerSettings) -> Compute:
     return Compute(device, torch.bfloat16 if bf16 else torch.float32)
 
 
-def stages_that_fit(manifest: Manifest, settings: WorkerSettings, compute: Compute) -> set[int]:
+def stages_that_fit(
+    manifest: Manifest, settings: WorkerSettings, compute: Compute, *, frozen: bool = False
+) -> set[int]:
+    needs = frozen_memory_bytes if frozen else memory_bytes
     stages, limits = range(manifest.stages), settings.limits
     on_gpu = compute.device.type == "cuda"
     memory = torch.cuda.mem_get_info(compute.device)[0] if on_gpu else psutil.virtual_memory().available
     memory = min(memory, limits.memory_bytes or memory)
-    fitting = {stage for stage in stages if memory_bytes(manifest, stage) <= memory}
+    fitting = {stage for stage in stages if needs(manifest, stage) <= memory}
     if not fitting:
-        needed = min(memory_bytes(manifest, stage) for stage in stages)
+        needed = min(needs(manifest, stage) for stage in stages)
         raise SwarmError(
             f"The smallest stage needs about {size_text(needed)} of memory, and {size_text(memory)} may be used. "
             "Raise --max-memory, close other programs, or use a larger device."

@@ -46,10 +46,16 @@ class Session:
         return None if grant is None else grant.open(Grant, by=self.network.run).stage
 
     @property
+    def run_is_frozen(self) -> bool:
+        return self.control.directive.phase == "serving" or not self.manifest.tokens
+
+    @property
     def run_is_over(self) -> bool:
         """A node that slept through the end finds the budget reached and the coordinator gone for good."""
         if self.control.directive.phase == "finished":
             return True
+        if self.manifest.serves:
+            return False
         return self.run_tokens >= self.manifest.tokens and not (self.control.online or self.control.ticket_is_valid)
 
     def members(self, stage: int | None = None) -> list[Member]:

@@ -27,10 +27,10 @@ _COORDINATOR_PATIENCE_S = 30.0
 class WeightSearch:
     """In order: our checkpoint if it is recent, live replicas, then the newer of the owner's snapshot and ours."""
 
-    def __init__(self, session: Session, stage: int) -> None:
-        self._session, self._stage = session, stage
+    def __init__(self, session: Session, stage: int, *, frozen: bool) -> None:
+        self._session, self._stage, self._frozen = session, stage, frozen
         self._blueprint = Blueprint.of(session.manifest, stage)
-        self._download = Download(session.network, self._blueprint)
+        self._download = self._new_download()
         self._backup: Download | None = None
         self._own: Snapshot | None = None
         self._stuck_since = time.monotonic()
@@ -49,7 +49,7 @@ class WeightSearch:
     async def _look(self) -> Snapshot | Origin | None:
         session, own = self._session, self._own
         recent = session.run_tokens - _RECENT_STEPS * session.manifest.pipeline.tokens_per_step
-        if own is not None and own.progress.run_tokens >= recent:
+        if own is not None and own.progress.run_tokens >= recent and self._would_do(own):
             with suppress(ConnectionError):
                 if (snapshot := await caught_up(session, own)) is not None:
                     return self._announce(snapshot, "this node's checkpoint")
@@ -77,7 +77,7 @@ class WeightSearch:
         with suppress(ConnectionError):
             snapshot = await caught_up(session, fetched)
         if snapshot is None:
-            self._download = Download(session.network, self._blueprint)
+            self._download = self._new_download()
             return None
         return self._announce(snapshot, f"{len(download.chunks_from)} of its replicas")
 
@@ -86,8 +86,8 @@ class WeightSearch:
         # After a power cut it may be only moments behind us, with newer weights and the count to take back.
         await until(lambda: session.control.online, _COORDINATOR_PATIENCE_S)
         backed_up = session.manifest.custody == "owner" and session.control.online
-        newer_than = -1 if own is None else own.progress.run_tokens
-        backup = self._backup = self._backup or Download(session.network, self._blueprint, newer_than=newer_than)
+        newer_than = own.progress.run_tokens if own is not None and self._would_do(own) else -1
+        backup = self._backup = self._backup or self._new_download(newer_than)
         if backed_up and (fetched := await backup.fetch([session.network.run])) is not None:
             if (snapshot := await caught_up(session, fetched)) is not None:
                 return await self._restore(snapshot, "the coordinator's snapshot")
@@ -102,9 +102,18 @@ class WeightSearch:
         session.standing.say(f"Waiting for a peer that has the weights of stage {self._stage}.")
         return None
 
+    def _new_download(self, newer_than: int = -1) -> Download:
+        return Download(self._session.network, self._blueprint, newer_than=newer_than, only_weights=self._frozen)
+
+    def _would_do(self, own: Snapshot) -> bool:
+        """A frozen stage no longer averages, so a copy that is merely close to the others' is a last resort."""
+        return not self._frozen or (own.progress.frozen and own.progress.run_tokens >= self._session.manifest.tokens)
+
     @property
     def _is_untrained(self) -> bool:
-        return self._session.run_tokens == 0 and self._session.control.online
+        """After a rotation, weights from the seed would not fit the other stages, even if nothing was trained."""
+        control = self._session.control
+        return self._session.run_tokens == 0 and control.online and not control.directive.epoch
 
     def _donors(self) -> list[str]:
         members = self._session.members(self._stage)

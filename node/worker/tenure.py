@@ -12,6 +12,7 @@ from node.checkpoints import Checkpoint, checkpoint_bytes
 from node.lifecycle import alongside, first_of, until
 from node.worker.feeder import Feeder
 from node.worker.keys import follow_rotations
+from node.worker.machine import release_memory
 from node.worker.merging import merged_weights
 from node.worker.placing import Placer
 from node.worker.session import Reconnect, Session
@@ -22,7 +23,7 @@ from protocol.framing import Lane
 from protocol.messages.common import Done
 from protocol.messages.control import BackUp
 from protocol.messages.sentinel import Audit, Review
-from protocol.messages.state import Evaluate, Merge
+from protocol.messages.state import Evaluate, Freeze, Merge
 from protocol.pipeline import Outcome
 from protocol.replica import Replica
 from protocol.snapshot import Snapshot
@@ -51,7 +52,7 @@ class Tenure:
         self._donor = Donor(session.network.run, self._blueprint, self._snapshot, sealed=sealed)
         self._store = session.checkpoints(self._stage)
         self._saving: asyncio.Future[bool] | None = None
-        self._averaging = True
+        self._averaging, self._frozen = True, replica.trainer.frozen
 
     async def run(self, stop: asyncio.Event, placer: Placer) -> Ending:
         session = self._session
@@ -59,7 +60,12 @@ class Tenure:
         session.network.handlers |= handlers
         session.become("training")
         session.standing.say("")
-        log.info("Training stage %d of stages 0 to %d", self._stage, session.manifest.stages - 1)
+        log.info(
+            "%s stage %d of stages 0 to %d",
+            "Serving" if self._frozen else "Training",
+            self._stage,
+            session.manifest.stages - 1,
+        )
         heartbeats = self._wiring.heartbeats
         heartbeats.set_epoch(self._engine.vitals.epoch)
         helpers = [self._engine.watch(), heartbeats.run(), self._tick(), self._find_neighbours(), self._hearings.run()]
@@ -131,6 +137,10 @@ class Tenure:
         session, standing = self._session, self._session.standing
         while True:
             phase = session.control.directive.phase
+            if phase == "serving" and not self._frozen:
+                raise Reconnect("The run has been frozen, with other weights than this node's")
+            if phase in ("waiting", "training") and self._frozen and session.manifest.tokens:
+                raise Reconnect("The run trains again")
             if self._feeder is not None:
                 self._feeder.leases.publish(give_back=phase == "draining" and self._is_drained)
             self._averaging = (
@@ -147,7 +157,7 @@ class Tenure:
         run_tokens, averaging = self._session.run_tokens, self._averaging
 
         def update(replica: Replica) -> None:
-            replica.trainer.run_tokens, replica.averager.enabled = run_tokens, averaging
+            replica.trainer.run_tokens, replica.averager.enabled = run_tokens, averaging and not replica.trainer.frozen
             replica.tick(time.monotonic())
 
         self._engine.post(update)
@@ -176,6 +186,8 @@ class Tenure:
         standing = self._session.standing
         while True:
             await asyncio.sleep(_LOG_S)
+            if self._frozen:
+                return
             loss = "" if standing.loss is None else f", loss {standing.loss:.3f}"
             share = 100 * standing.run_tokens / self._session.manifest.tokens
             log.info(
@@ -215,6 +227,14 @@ class Tenure:
     async def _snapshot(self) -> Snapshot:
         return await self._engine.call(lambda replica: replica.snapshot(time.monotonic()))
 
+    async def _freeze(self) -> None:
+        await self._engine.call(lambda replica: replica.freeze(time.monotonic()))
+        self._frozen = True
+        self._donor.forget()
+        await self._save()
+        await asyncio.to_thread(release_memory)
+        log.info("Training is over. Serving stage %d, frozen.", self._stage)
+
     def _on_outcome(self, outcome: Outcome) -> None:
         if self._feeder is not None:
             self._feeder.on_outcome(outcome)
@@ -232,6 +252,9 @@ class Tenure:
             mean = await merged_weights(self._session.network, self._blueprint, order, own, drift)
             await self._engine.call(lambda replica: replica.replace_weights(torch.from_numpy(mean)))
             self._donor.forget()
+            await link.send(Done())
+        elif isinstance(order, Freeze):
+            await self._freeze()
             await link.send(Done())
         elif isinstance(order, Evaluate) and self._feeder is not None:
             await link.send(await self._feeder.evaluate())

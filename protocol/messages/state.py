@@ -18,6 +18,8 @@ class Progress(Record):
     weight: Measure
     """Its weight in an average."""
     epoch: Count = 0
+    frozen: bool = False
+    """These are the weights that the stage serves. The optimiser's state is gone, and reads as zeros."""
 
 
 class OpenSnapshot(Message):
@@ -46,6 +48,12 @@ class Merge(Message):
     kind: Literal["merge"] = "merge"
     peers: Annotated[tuple[PeerId, ...], Field(max_length=1024)]
     keep_own: bool
+
+
+class Freeze(Message):
+    """Your weights are those that the stage will serve."""
+
+    kind: Literal["freeze"] = "freeze"
 
 
 class Evaluate(Message):
