@@ -24,6 +24,11 @@ class Boundary(Protocol):
         """z for the next stage."""
 
 
+def skipped(weights: Weights, name: str, x: Tensor) -> Tensor:
+    """x along a skip path. In a folded model, those at the ends of a stage change its basis."""
+    return F.linear(x, weights[name]).float() if name in weights else x
+
+
 class Dense:
     """z = x."""
 

@@ -53,9 +53,7 @@ def transforms_of(key: EpochKey, size: int) -> dict[Side, Matrix]:
 
 def side_of(param: Param) -> Side | None:
     """The boundary whose rotation changes `param`."""
-    if param.role != "projection":
-        return None
-    return "incoming" if param.name.endswith(".decoder") else "outgoing"
+    return param.side
 
 
 def advance(manifest: Manifest, snapshot: Snapshot, keys: Iterable[EpochKey]) -> Snapshot:
@@ -75,6 +73,7 @@ def advance(manifest: Manifest, snapshot: Snapshot, keys: Iterable[EpochKey]) ->
         if (turning := side_of(param)) is not None:
             for name in {"weights", "momentum"} & snapshot.tensors.keys():
                 view = snapshot.tensors[name][start : start + param.size].reshape(param.shape)
+                view = np.moveaxis(view, param.axis, -1)
                 view[:] = view @ total[turning]
         start += param.size
     if "references" in snapshot.tensors:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from protocol.manifest import Manifest, ModelConfig
 from protocol.messages.serving import MAX_SESSIONS
-from protocol.references import monitored_sides, reference_size
+from protocol.references import Side, monitored_sides, reference_size
 
 _LARGE_VOCAB = 4096
 _DEFAULT_ANCHOR_RANK = 64
@@ -20,6 +20,10 @@ class Param:
     """Decides the optimiser. A projection is (width, rank): its rows are the vectors that a rotation acts on."""
     std: float = 0.0
     """Of a matrix or table at the start. Gains start at one, and projections orthonormal."""
+    side: Side | None = None
+    """The boundary whose rotation changes it."""
+    axis: int = 1
+    """The one that a change of basis acts on."""
 
     @property
     def size(self) -> int:
@@ -57,12 +61,19 @@ def stage_params(manifest: Manifest, stage: int) -> tuple[Param, ...]:
     params = _boundary_params(manifest, stage)
     for layer in layers_of(manifest, stage):
         params += _block_params(model, f"layers.{layer}", written)
+    if manifest.boundary.folded:
+        params = _with_skips(manifest, stage, params)
     if last:
         params += [
             Param("norm", (model.width,), "gain"),
             Param("head", (model.vocab, model.width), "table", _fan_in_std(model.width)),
         ]
     return tuple(params)
+
+
+def unfolded(manifest: Manifest) -> Manifest:
+    """The same model with no skip matrices."""
+    return manifest.model_copy(update={"boundary": manifest.boundary.model_copy(update={"folded": False})})
 
 
 def moment_of(manifest: Manifest, param: Param) -> Param:
@@ -132,11 +143,23 @@ def _block_params(model: ModelConfig, prefix: str, written: int) -> list[Param]:
     return [
         Param(f"{prefix}.attention_norm", (width,), "gain"),
         Param(f"{prefix}.qkv", (qkv, width), "matrix", _fan_in_std(width)),
-        Param(f"{prefix}.out", (written, width), "matrix", _fan_in_std(width)),
+        Param(f"{prefix}.out", (written, width), "matrix", _fan_in_std(width), axis=0),
         Param(f"{prefix}.mlp_norm", (width,), "gain"),
         Param(f"{prefix}.gate_up", (2 * hidden, width), "matrix", _fan_in_std(width)),
-        Param(f"{prefix}.down", (written, hidden), "matrix", _fan_in_std(hidden)),
+        Param(f"{prefix}.down", (written, hidden), "matrix", _fan_in_std(hidden), axis=0),
     ]
+
+
+def _with_skips(manifest: Manifest, stage: int, params: list[Param]) -> list[Param]:
+    """The first attention reads the incoming basis, and the last MLP writes the outgoing one. So must their skips."""
+    layers, square = layers_of(manifest, stage), (manifest.model.width, manifest.model.width)
+    first, last = f"layers.{layers[0]}", f"layers.{layers[-1]}"
+    ends: dict[str, Param] = {}
+    if stage > 0:
+        ends[f"{first}.qkv"] = Param(f"{first}.attention_skip", square, "matrix", side="incoming")
+    if stage < manifest.stages - 1:
+        ends[f"{last}.down"] = Param(f"{last}.mlp_skip", square, "matrix", side="outgoing", axis=0)
+    return [replace(p, side=ends[p.name].side) if p.name in ends else p for p in params] + list(ends.values())
 
 
 def _boundary_params(manifest: Manifest, stage: int) -> list[Param]:
@@ -152,7 +175,7 @@ def _boundary_params(manifest: Manifest, stage: int) -> list[Param]:
         params.append(Param(f"stages.{stage}.anchor", (vocab, min(rank, width)), "table", 1))
         if rank < width:
             params.append(Param(f"stages.{stage}.anchor_up", (rank, width), "table", 1 / math.sqrt(rank)))
-        params.append(Param(f"stages.{stage}.decoder", (width, boundary.rank), "projection"))
+        params.append(Param(f"stages.{stage}.decoder", (width, boundary.rank), "projection", side="incoming"))
     if not last:
-        params.append(Param(f"stages.{stage}.encoder", (width, boundary.rank), "projection"))
+        params.append(Param(f"stages.{stage}.encoder", (width, boundary.rank), "projection", side="outgoing"))
     return params

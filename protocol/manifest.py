@@ -27,7 +27,13 @@ class ModelConfig(Record):
     context: Size = 64
     vocab: Size = 256
     rope_theta: Positive = 10_000.0
+    rope_stretch: Annotated[float, Field(ge=1)] = 1.0
+    rope_short: Positive = 2048.0
+    rope_long: Positive = 8192.0
+    """As in Llama 3: wavelengths above `rope_long` are stretched in full, and those below `rope_short` not at all."""
     norm_eps: Positive = 1e-5
+    pretrained: Annotated[str, Field(max_length=256)] = ""
+    """The model that the run's first weights came from. Empty if they follow from the seed."""
 
     @property
     def head_width(self) -> int:
@@ -43,6 +49,8 @@ class ModelConfig(Record):
             raise ValueError(f"width ({self.width}) must be a multiple of twice the heads ({self.heads})")
         if self.heads % self.kv_heads:
             raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
+        if self.rope_short >= self.rope_long:
+            raise ValueError("rope_short must be below rope_long")
         return self
 
 
@@ -53,6 +61,8 @@ class BoundaryConfig(Record):
     stochastic_gradients: bool = True
     anchor_rank: Count = 0
     """Rank that the token anchors of later stages are factored through. 0 factors only a large vocabulary."""
+    folded: bool = False
+    """A dense model in the form that can rotate, and can no longer be trained."""
 
 
 class PipelineConfig(Record):
@@ -177,7 +187,7 @@ class Manifest(Statement):
 
     @property
     def rotates(self) -> bool:
-        return self.has_projections and self.rotation.interval_s > 0
+        return (self.has_projections or self.boundary.folded) and self.rotation.interval_s > 0
 
     def staleness_of(self, stage: int) -> int:
         """The most steps that `stage` may take between a microbatch's forward and backward pass."""
@@ -197,6 +207,15 @@ class Manifest(Statement):
     def _sections_agree(self) -> Self:
         if self.stages > self.model.layers:
             raise ValueError(f"{self.stages} stages need at least as many layers; lower stages or raise model.layers")
+        if self.model.pretrained and self.boundary.kind != "dense":
+            raise ValueError("a pretrained model needs boundary.kind = dense")
+        if self.boundary.folded and not (self.model.pretrained and self.stages > 1):
+            raise ValueError("only a pretrained model in several stages can be folded")
+        if self.boundary.folded and self.tokens:
+            raise ValueError(
+                "this run's model is folded for serving, and cannot be trained; leave tokens at 0, "
+                "and start another run with `swarm init --from`"
+            )
         if self.wire_width > self.model.width:
             raise ValueError(f"boundary.rank must be at most model.width ({self.model.width})")
         if self.pipeline.tokens_per_step % self.microbatch_tokens:

@@ -1,14 +1,15 @@
 """One stage of a Llama-style decoder, as a function of weights that the caller owns."""
 
+import math
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from protocol.boundary import make_boundary
+from protocol.boundary import make_boundary, skipped
 from protocol.layout import Param, layers_of, stage_params
-from protocol.manifest import Manifest
+from protocol.manifest import Manifest, ModelConfig
 from protocol.weights import Weights
 
 _SHORT_CONTEXT = 128
@@ -35,6 +36,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return (scores.softmax(-1) @ v.flatten(0, 1)).view(rows, heads, length, width)
 
 
+def rotary_frequencies(model: ModelConfig) -> Tensor:
+    frequencies: Tensor = model.rope_theta ** (-torch.arange(0, model.head_width, 2) / model.head_width)
+    kept = (frequencies / math.tau - 1 / model.rope_long) / (1 / model.rope_short - 1 / model.rope_long)
+    return torch.lerp(frequencies / model.rope_stretch, frequencies, kept.clamp(0, 1))
+
+
 class DecoderStage:
     def __init__(self, manifest: Manifest, stage: int, device: torch.device) -> None:
         self.params = stage_params(manifest, stage)
@@ -42,8 +49,7 @@ class DecoderStage:
         self._model = model = manifest.model
         self._layers = layers_of(manifest, stage)
         self._last = stage == manifest.stages - 1
-        frequencies = model.rope_theta ** (-torch.arange(0, model.head_width, 2) / model.head_width)
-        angles = torch.outer(torch.arange(model.context), frequencies).to(device)
+        angles = torch.outer(torch.arange(model.context), rotary_frequencies(model)).to(device)
         self._cos = torch.cat([angles.cos(), angles.cos()], dim=-1)
         self._sin = torch.cat([-angles.sin(), angles.sin()], dim=-1)
 
@@ -57,8 +63,9 @@ class DecoderStage:
 
     def blocks(self, weights: Weights, x: Tensor) -> Tensor:
         for layer in self._layers:
-            x = x + self.boundary.write(self._attention(weights, f"layers.{layer}", x))
-            x = x + self.boundary.write(self._mlp(weights, f"layers.{layer}", x))
+            name = f"layers.{layer}"
+            x = skipped(weights, f"{name}.attention_skip", x) + self.boundary.write(self._attention(weights, name, x))
+            x = skipped(weights, f"{name}.mlp_skip", x) + self.boundary.write(self._mlp(weights, name, x))
         return x
 
     def _norm(self, x: Tensor, gain: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Rotating boundaries (UPM, arXiv 2605.23464): C ← C T on one side and D ← Tᵀ D on the other.
 
 Both are stored as (width, rank), so both are multiplied by T on the right, and so are coordinates and their gradients.
+A frozen dense model turns in the same way, once it is in the form of `folding`.
 """
 
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from protocol.epochs import side_of, transforms_of
+from protocol.epochs import transforms_of
 from protocol.layout import Param
 from protocol.messages.control import EpochKey
 from protocol.references import Side
@@ -19,6 +20,11 @@ from protocol.weights import views
 def turned(vectors: Tensor, transform: Tensor) -> Tensor:
     """vectors (..., rank) times the transform, folded in float64."""
     return (vectors.double() @ transform.to(vectors.device)).to(vectors.dtype)
+
+
+def rebased(matrix: Tensor, axis: int, transform: Tensor) -> Tensor:
+    """W T if its rows are the vectors that turn (axis 1), and Tᵀ W if its columns are."""
+    return turned(matrix, transform) if axis else (transform.to(matrix.device).T @ matrix.double()).to(matrix.dtype)
 
 
 @dataclass(frozen=True)
@@ -36,8 +42,8 @@ class Turn:
     def fold(self, flat: Tensor, params: Sequence[Param]) -> None:
         """In place, for any flat tensor that is laid out like the weights."""
         for param, view in zip(params, views(flat, params).values(), strict=True):
-            if (side := side_of(param)) is not None:
-                view.copy_(turned(view, self.transforms[side]))
+            if param.side is not None:
+                view.copy_(rebased(view, param.axis, self.transforms[param.side]))
 
 
 class Keyring:
