@@ -2,16 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.progress import Progress
+from rich.progress import DownloadColumn, Progress
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
 from node.status import GONE, Status, one_line
+from node.units import size_text
 from protocol.record import printable
 
 _LINE_EVERY_S = 5.0
@@ -62,10 +63,39 @@ def watch(console: Console) -> Iterator[Callable[[Status], None]]:
 
 
 @contextmanager
+def panel(console: Console) -> Iterator[Callable[[RenderableType], None]]:
+    """Stays below a daemon's log lines. The daemon must outlive its terminal for long enough to save."""
+    live = Live(console=console, auto_refresh=False, redirect_stdout=False, transient=True)
+
+    def show(content: RenderableType) -> None:
+        with suppress(OSError):
+            live.update(content, refresh=True)
+
+    live.start()
+    console.show_cursor()  # A second Ctrl+C leaves no time to bring it back.
+    try:
+        yield show
+    finally:
+        with suppress(OSError):
+            live.stop()
+
+
+@contextmanager
 def reading_progress(console: Console) -> Iterator[Callable[[int, int], None]]:
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Reading text", total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total)
+    if console.is_terminal:
+        with Progress(*Progress.get_default_columns(), DownloadColumn(), console=console, transient=True) as progress:
+            task = progress.add_task("Reading text", total=None)
+            yield lambda done, total: progress.update(task, completed=done, total=total)
+        return
+    shown_at = time.monotonic()
+
+    def print_line(done: int, total: int) -> None:
+        nonlocal shown_at
+        if time.monotonic() - shown_at >= _LINE_EVERY_S:
+            shown_at = time.monotonic()
+            say(console, f"Reading text: {size_text(done)} of {size_text(total)}.")
+
+    yield print_line
 
 
 def say(console: Console, text: str) -> None:

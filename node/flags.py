@@ -67,6 +67,13 @@ def read_flags(folder: RunFolder, run: str) -> list[Flag]:
     return sorted(flags, key=lambda flag: flag.time)
 
 
+def latest_flags(folder: RunFolder, run: str, count: int) -> list[Flag]:
+    """The last few that were not cleared, oldest first. It reads no other file."""
+    paths = [path for path in folder.flags.glob("*/*.json") if not path.name.startswith("cleared")]
+    paths.sort(key=lambda path: path.stem.rpartition("-")[2])
+    return [flag for path in paths[-count:] if (flag := _read(path, run)) is not None]
+
+
 def _read(path: Path, run: str) -> Flag | None:
     try:
         stored = load(StoredFlag, path)

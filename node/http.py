@@ -1,7 +1,8 @@
-"""A daemon's HTTP listener, which serves Prometheus its metrics."""
+"""A daemon's HTTP listener. It answers only GET and HEAD, and changes nothing."""
 
 import re
-from collections.abc import AsyncIterator, Callable, Iterable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -9,8 +10,12 @@ from typing import Self
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 
+from node.health import Watchdog
 from protocol.errors import SwarmError
+from protocol.record import printable
 from swarm.addresses import cannot_listen
+
+Handler = Callable[[web.Request], Awaitable[web.Response]]
 
 
 @dataclass(frozen=True)
@@ -38,15 +43,27 @@ class _Source:
         return self.families()
 
 
-@asynccontextmanager
-async def serve_metrics(address: HttpAddress, families: Callable[[], Iterable[Metric]]) -> AsyncIterator[str]:
-    """Yields the address of the metrics."""
-
+def monitoring_routes(families: Callable[[], Iterable[Metric]], watchdog: Watchdog) -> dict[str, Handler]:
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(_Source(families)), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
+    async def health(_: web.Request) -> web.Response:
+        found = watchdog.health(time.monotonic())
+        return web.Response(text=printable(found.text) + "\n", status=200 if found.ok else 503)
+
+    return {"/metrics": metrics, "/health": health}
+
+
+async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update({"X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"})
+
+
+@asynccontextmanager
+async def serve_http(address: HttpAddress, routes: Mapping[str, Handler]) -> AsyncIterator[str]:
+    """Yields its URL, which ends in a slash."""
     app = web.Application()
-    app.router.add_get("/metrics", metrics)
+    app.add_routes(web.get(path, handler) for path, handler in routes.items())
+    app.on_response_prepare.append(_add_headers)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
     await runner.setup()
     try:
@@ -57,6 +74,6 @@ async def serve_metrics(address: HttpAddress, families: Callable[[], Iterable[Me
                 raise cannot_listen(address.host, address.port, "--http", error) from None
             await web.TCPSite(runner, address.host, 0).start()
         host = f"[{address.host}]" if ":" in address.host else address.host
-        yield f"http://{host}:{runner.addresses[0][1]}/metrics"
+        yield f"http://{host}:{runner.addresses[0][1]}/"
     finally:
         await runner.cleanup()

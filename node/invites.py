@@ -25,7 +25,8 @@ class CoordinatorAddresses(Document):
     addresses: tuple[str, ...]
     port: int
     local: bool
-    metrics: str
+    http: str
+    """The URL of the status page."""
 
 
 def invite_id(secret: bytes) -> str:

@@ -1,35 +1,19 @@
-"""What both daemons need in order to run: logs, an event loop, signals, and tasks that end together."""
+"""What both daemons need in order to run: an event loop, signals, and tasks that end together."""
 
 import asyncio
 import gc
 import logging
 import os
 import signal
-import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeVar
 
 import uvloop
 
-from protocol.record import printable
-
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-class _Formatter(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))
-
-
-def start_logging(*, verbose: bool = False) -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    for package in ("node", "swarm"):
-        logging.getLogger(package).setLevel(logging.DEBUG if verbose else logging.INFO)
 
 
 @contextmanager

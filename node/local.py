@@ -38,9 +38,11 @@ class _Daemon:
         # -P, or a folder called `node` in the working directory would be imported in place of ours.
         argv = tethered([sys.executable, "-P", "-m", "node", *self.arguments], signal.SIGTERM)
         threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        # These are meant for one daemon, and ours must neither share a port nor change the form of their last words.
+        inherited = {name: value for name, value in os.environ.items() if name not in ("SWARM_HTTP", "SWARM_LOG")}
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | threads
+                argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=inherited | threads
             )
 
     @property
@@ -97,7 +99,7 @@ class LocalSwarm:
         self._coordinator.start()
         while not self._stopping and self._coordinator.exit_code != 0:
             if file.exists() and file.stat().st_mtime_ns != before and (known := load(CoordinatorAddresses, file)):
-                self._say(f"Metrics: {known.metrics}")
+                self._say(f"Status page: {known.http}")
                 return known.addresses
             self._supervise()
             time.sleep(0.05)

@@ -44,10 +44,12 @@ class RunFolder:
         self.key_file = path / "run.key"
         self.state_file = path / "state.json"
         self.status_file = path / "status.json"
+        self.curve_file = path / "curve.json"
         self.addresses_file = path / "addresses.json"
         self.blobs = path / "blobs"
         self.invites = path / "invites"
         self.snapshots = path / "snapshots"
+        self.operators = path / "operators"
         self.blacklist = path / "blacklist"
         self.flags = path / "flags"
 

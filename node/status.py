@@ -1,10 +1,13 @@
 """The run as it stands. The coordinator writes it to the run's folder, and the command line and metrics read it."""
 
+from typing import get_args
+
 from pydantic import BaseModel
 
 from node.files import is_held
 from node.run_folder import RunFolder
 from node.stored import Document, load
+from protocol.messages.common import Phase
 from protocol.messages.control import Gauges, WorkerStats
 
 
@@ -22,6 +25,8 @@ class PeerStatus(BaseModel):
     """Those that its neighbours confirmed."""
     tokens_per_s: float
     """What it could do if it never waited."""
+    utilisation: float = 0.0
+    """The share of the last ten seconds that it spent computing."""
     window_limited: bool
     addresses: tuple[str, ...]
     note: str
@@ -45,6 +50,8 @@ class VolunteerStatus(BaseModel):
 
 class StageStatus(BaseModel):
     replicas: int
+    tokens_per_s: float = 0.0
+    capacity_tokens_per_s: float = 0.0
     snapshot_age_s: float | None
 
 
@@ -82,6 +89,8 @@ class Status(Document):
     volunteers: list[VolunteerStatus] = []
 
 
+PHASES = (*get_args(Phase), "paused")
+"""Those of a running coordinator."""
 GONE = ("left", "lost", "banned", "quarantined")
 
 

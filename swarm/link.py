@@ -126,6 +126,7 @@ class Link:
             if not piece:
                 raise BadFrame("truncated", "the stream ended inside a frame")
             self._traffic.on_heard(self.peer)
+            self._traffic.received_bytes += len(piece)
             pieces.append(piece)
             size -= len(piece)
         return b"".join(pieces)

@@ -17,6 +17,7 @@ _BURST_S = 0.1
 class Traffic:
     def __init__(self, max_bytes_per_s: float | None = None) -> None:
         self.sent_bytes: Counter[str] = Counter()
+        self.received_bytes = 0
         self.bad_frames: Counter[str] = Counter()
         self.on_heard: Callable[[str], None] = lambda peer: None
         """Called for any bytes from a peer. A frame that is still arriving is a sign of life too."""

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -122,7 +123,7 @@ def forked_swarm(forks, *arguments, command=SWARM):
 
 def assert_one_clear_line(result, *phrases):
     assert result.returncode == 1, result.stderr
-    (line,) = result.stderr.splitlines()
+    (line,) = [line for line in result.stderr.splitlines() if not re.match(r"[0-9:]{8} INFO ", line)]
     assert line.startswith("swarm: ")
     for phrase in phrases:
         assert phrase in line

@@ -29,9 +29,9 @@ def test_the_manifest_page_has_every_key_with_its_default():
 def test_the_metrics_page_has_every_metric():
     page = (ROOT / "docs/metrics.md").read_text()
     status = Status(run="run", name="run", phase="training", budget=1)
-    for metric in [*worker_metrics(Standing(Traffic()).report(), 0), *coordinator_metrics(status)]:
+    for metric in [*worker_metrics(Standing(Traffic()).report(), 0, 0), *coordinator_metrics(status, Manifest())]:
         suffix = re.sub("^swarm_(worker|peer)_", "", metric.name)
-        assert f"`{metric.name}" in page or f"`{suffix}_total" in page
+        assert f"`{metric.name}" in page or f"`{suffix}" in page
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -41,7 +41,7 @@ def main() -> None:
 
 
 def _fail(message: str, exit_code: int) -> None:
-    from protocol.record import printable
+    from node.logs import log_last_words
 
-    print(f"swarm: {printable(message)}", file=sys.stderr)
+    log_last_words(message)
     sys.exit(exit_code)

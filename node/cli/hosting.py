@@ -43,15 +43,18 @@ def coordinator(
     wait_for: Annotated[int, Option(metavar="N", min=0, help="Begin only when this many nodes are ready.")] = 0,
     circuit_limit: Annotated[str, Option(metavar="SIZE", help="Cut a relayed connection after this much.")] = "4GiB",
     upnp: options.Upnp = False,
+    log: options.Log = "auto",
     verbose: options.Verbose = False,
 ) -> None:
     """Run the coordinator, until the run is finished."""
     from node.files import hold
     from node.http import HttpAddress
-    from node.lifecycle import importing, run_daemon, start_logging
+    from node.lifecycle import importing, run_daemon
+    from node.logs import start_logging
     from node.run_folder import RunFolder
     from swarm.addresses import Address, check_can_listen
 
+    start_logging(verbose=verbose, as_json=log == "json")
     folder = RunFolder(run)
     folder.manifest()
     address = None if listen is None else Address.from_option("--listen", listen)
@@ -65,7 +68,6 @@ def coordinator(
             from node.coordinator.daemon import Coordinator, CoordinatorSettings
 
         daemon = Coordinator(folder, CoordinatorSettings(address, announced, metrics, wait_for, upnp, circuit_bytes))
-        start_logging(verbose=verbose)
         run_daemon(daemon.run)
 
 
@@ -156,7 +158,7 @@ def _create(folder: "RunFolder", spec: "RunSpec") -> None:
     from rich.console import Console
 
     from node.display import reading_progress
-    from node.lifecycle import start_logging
+    from node.logs import start_logging
     from protocol.layout import stage_params
 
     start_logging()

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -21,7 +21,16 @@ Tokens = Annotated[int | None, Option(metavar="N", help="The run ends after this
 Tokenizer = Annotated[str | None, Option(metavar="NAME", help="bytes, or a Hugging Face tokenizer's name or file.")]
 Device = Annotated[str, Option(metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and progress on standard error.")]
-Http = Annotated[str | None, Option(metavar="HOST:PORT", help="Where to serve /metrics. Default: loopback.")]
+Http = Annotated[
+    str | None,
+    Option(
+        metavar="HOST:PORT", envvar="SWARM_HTTP", help="For metrics, health and the status page. Default: loopback."
+    ),
+]
+Log = Annotated[
+    Literal["auto", "plain", "json"],
+    Option(envvar="SWARM_LOG", help="auto is plain, with a worker's progress live on a terminal."),
+]
 Announce = Annotated[
     list[str] | None, Option(metavar="MULTIADDR", help="An address that leads here, such as a forwarded port.")
 ]

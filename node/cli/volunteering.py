@@ -1,6 +1,8 @@
-"""The volunteer's command."""
+"""The volunteer's commands."""
 
+import logging
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -13,21 +15,28 @@ if TYPE_CHECKING:
     from protocol.invite import Invite
 
 
+Invitation = Annotated[
+    str | None,
+    Argument(metavar="INVITE", envvar="SWARM_INVITE", help="An invite, or a file that holds one. Default: the last."),
+]
+Folder = Annotated[
+    Path | None,
+    Option("--dir", metavar="DIR", help="This node's files. Default: ~/.local/share/swarm-train."),
+]
+Listen = Annotated[str | None, Option(metavar="MULTIADDR", help="Where peers reach this node. Default: a free port.")]
+Device = Annotated[str | None, Option("--device", metavar="DEVICE", help="auto (the default), cpu, cuda or cuda:N.")]
+
+
 def join(
-    invite: Annotated[
-        str | None,
-        Argument(
-            metavar="INVITE", envvar="SWARM_INVITE", help="An invite, or a file that holds one. Default: the last."
-        ),
-    ] = None,
-    folder: Annotated[
-        Path | None, Option("--dir", metavar="DIR", help="This node's files. Default: ~/.local/share/swarm-train.")
-    ] = None,
-    listen: Annotated[str, Option(metavar="MULTIADDR", help="Where peers reach this node.")] = "/ip4/0.0.0.0/tcp/0",
+    invite: Invitation = None,
+    folder: Folder = None,
+    listen: Listen = None,
     announce: options.Announce = None,
     http: options.Http = None,
-    device: options.Device = "auto",
-    precision: Annotated[Literal["auto", "fp32", "bf16"], Option(help="auto is bf16 on a GPU that has it.")] = "auto",
+    device: Device = None,
+    precision: Annotated[
+        Literal["auto", "fp32", "bf16"] | None, Option(help="auto is bf16 on a GPU that has it.")
+    ] = None,
     threads: Annotated[int | None, Option(metavar="N", min=1, help="CPU threads for computing.")] = None,
     max_memory: Annotated[str | None, Option(metavar="SIZE", help="Device memory, such as 10GB.")] = None,
     max_disk: Annotated[str | None, Option(metavar="SIZE", help="Disk for checkpoints and text, such as 20GB.")] = None,
@@ -35,43 +44,46 @@ def join(
     max_speed: Annotated[float | None, Option(metavar="N", min=1, help="Tokens per second.")] = None,
     relay: Annotated[bool, Option("--relay", help="Relay for nodes behind a router, outside --max-upload.")] = False,
     upnp: options.Upnp = False,
+    fresh: Annotated[bool, Option("--fresh", help="Forget the last options. An invite does that too.")] = False,
+    log: options.Log = "auto",
     verbose: options.Verbose = False,
 ) -> None:
     """Lend this machine to a run, until it is finished or you press Ctrl+C."""
-    from node.files import hold
-    from node.http import HttpAddress
-    from node.lifecycle import importing, run_daemon, start_logging
-    from node.worker.settings import Limits, WorkerSettings
-    from swarm.addresses import Address, check_can_listen
+    from rich.console import Console
 
-    folder = folder or Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "swarm-train")
+    from node.cli.choices import Choices
+    from node.display import panel
+    from node.files import hold
+    from node.lifecycle import importing, run_daemon
+    from node.logs import start_logging
+    from swarm.addresses import check_can_listen
+
+    start_logging(verbose=verbose, as_json=log == "json")
+    folder = folder or _default_folder()
     parsed = _read_invite(invite, folder)
-    settings = WorkerSettings(
-        folder=folder,
-        listen=Address.from_option("--listen", listen),
-        announce=tuple(Address.from_option("--announce", text) for text in announce or ()),
-        http=HttpAddress.from_option(http, 9471),
-        device=device,
-        precision=precision,
-        threads=threads,
-        limits=Limits(
-            memory_bytes=options.parse_bytes("--max-memory", max_memory) if max_memory else None,
-            disk_bytes=options.parse_bytes("--max-disk", max_disk) if max_disk else None,
-            upload_bytes_per_s=options.parse_bytes("--max-upload", max_upload) if max_upload else None,
-            tokens_per_s=max_speed,
-        ),
-        relay=relay,
-        upnp=upnp,
-    )
+    before = Choices() if invite or fresh else Choices.recall(folder)
+    caps = {"max_memory": max_memory, "max_disk": max_disk, "max_upload": max_upload, "max_speed": max_speed}
+    network = {"listen": listen, "announce": announce, "http": http, "relay": relay, "upnp": upnp}
+    choices = before.with_given(device=device, precision=precision, threads=threads, **caps, **network)
+    settings = choices.settings(folder)
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     with hold(folder, f"Another node is running in {folder}. Give this one its own folder with --dir."):
+        if before.as_typed():
+            logging.getLogger(__name__).info("Options: %s. --fresh forgets the earlier ones.", choices.as_typed())
         check_can_listen(settings.listen)
-        with importing():
-            from node.worker.daemon import Worker
+        console = Console(stderr=True)
+        with panel(console) if log == "auto" and console.is_interactive else nullcontext() as draw:
+            if draw is not None:
+                draw("Starting")
+            with importing():
+                from node.worker.daemon import Worker
 
-        worker = Worker(settings, parsed)
-        start_logging(verbose=verbose)
-        run_daemon(worker.run)
+            show = None if draw is None else lambda outlook: draw(outlook.panel())
+            run_daemon(Worker(settings, parsed, on_admission=lambda: choices.remember(folder), show=show).run)
+
+
+def _default_folder() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "swarm-train")
 
 
 def _read_invite(given: str | None, folder: Path) -> "Invite":

@@ -13,10 +13,10 @@ from node.coordinator.desk import Desk
 from node.coordinator.office import Office
 from node.coordinator.overview import Overview
 from node.coordinator.state import RunState
-from node.http import HttpAddress, serve_metrics
+from node.coordinator.window import Window
+from node.http import HttpAddress, serve_http
 from node.invites import CoordinatorAddresses
 from node.lifecycle import alongside, first_of
-from node.metrics import coordinator_metrics
 from node.run_folder import RunFolder, check_change
 from node.status import Status, one_line
 from node.stored import load
@@ -55,29 +55,30 @@ class Coordinator:
         self._office = Office(folder, _load_state(folder))
         self._identity, self._state = self._office.identity, self._office.state
         self._overview = Overview(self._office)
+        self._window = Window(self._office, self._overview)
 
     async def run(self, stop: asyncio.Event) -> None:
         if self._state.phase == "finished":
             log.info("This run is finished. To train on, raise `tokens` in %s.", self._folder.manifest_file)
             return
-        async with serve_metrics(self._settings.http, lambda: coordinator_metrics(self._overview.status())) as url:
-            log.info("Metrics are at %s", url)
+        async with serve_http(self._settings.http, self._window.routes()) as url:
+            log.info("The status page is at %s and metrics are at %smetrics", url, url)
             try:
                 async with alongside(self._keep_records(), self._office.keykeeper.rotate_on_time()):
                     await first_of(stop.wait(), self._stay_online(url))
             finally:
                 self._write_records(with_state=True)
 
-    async def _stay_online(self, metrics_url: str) -> bool:
+    async def _stay_online(self, url: str) -> bool:
         while True:
             try:
-                await self._go_online(metrics_url)
+                await self._go_online(url)
                 return True
             except HostDied as error:
                 log.warning("Our libp2p daemon died (%s). Starting another.", error)
                 await asyncio.sleep(1)
 
-    async def _go_online(self, metrics_url: str) -> None:
+    async def _go_online(self, url: str) -> None:
         settings, office, run = self._settings, self._office, self._identity.peer_id
         config = HostConfig(
             self._folder.key_file,
@@ -97,7 +98,7 @@ class Coordinator:
                 directory = Directory(network, await start_dht(network, stores=True), self._state.manifest.stages)
                 await network.listen()
                 known = CoordinatorAddresses(
-                    addresses=host.addresses, port=host.port, local=config.listen.is_loopback, metrics=metrics_url
+                    addresses=host.addresses, port=host.port, local=config.listen.is_loopback, http=url
                 )
                 known.save(self._folder.addresses_file)
                 for address in host.addresses:
@@ -141,9 +142,11 @@ class Coordinator:
 
     def _write_records(self, *, with_state: bool) -> Status:
         status = self._overview.status()
+        self._window.observe(status)
         try:
             if with_state:
                 self._state.save(self._folder.state_file)
+                self._window.save()
             status.save(self._folder.status_file, durable=False)
         except OSError as error:
             status.note = f"Cannot write in {self._folder.path} ({error.strerror}). Free some disk space."

@@ -1,11 +1,12 @@
 """Putting the coordinator's knowledge together as a `Status`."""
 
 import time
-from collections import deque
+from collections import defaultdict
 from statistics import fmean
 
 from node.coordinator.office import Office
 from node.coordinator.state import PeerRecord
+from node.rates import Rate
 from node.status import PeerStatus, StageStatus, Status, VolunteerStatus
 from protocol.messages.control import Gauges
 
@@ -16,7 +17,7 @@ class Overview:
     def __init__(self, office: Office) -> None:
         self._run, self._state, self._roster = office.identity.peer_id, office.state, office.roster
         self._backups, self._sanctions = office.backups, office.sanctions
-        self._counts: deque[tuple[float, int]] = deque()
+        self._rates: dict[object, Rate] = defaultdict(Rate)
 
     def status(self) -> Status:
         state, ledger, manifest = self._state, self._state.ledger, self._state.manifest
@@ -40,7 +41,7 @@ class Overview:
             tokens_rewound=ledger.rewound * size,
             tokens_returned=ledger.returned * size,
             tokens_open=sum(lease.samples - lease.trained - lease.dropped for lease in ledger.open.values()) * size,
-            tokens_per_s=self._rate(),
+            tokens_per_s=self._rate("run", self._state.tokens),
             loss=state.loss,
             val_loss=state.val_loss,
             averaging_rounds=sum(peer.totals.averaging_rounds for peer in peers) // 2,
@@ -52,10 +53,7 @@ class Overview:
             audits=state.audits,
             banned=[peer.id for peer in peers if peer.state == "banned"],
             quarantined=[peer.id for peer in peers if peer.state == "quarantined"],
-            stages=[
-                StageStatus(replicas=len(self._roster.training(stage)), snapshot_age_s=self._backups.age_s(stage))
-                for stage in range(manifest.stages)
-            ],
+            stages=[self._stage(stage, peers) for stage in range(manifest.stages)],
             peers=peers,
             volunteers=volunteers,
         )
@@ -83,6 +81,7 @@ class Overview:
             tokens=totals.tokens,
             credited_tokens=record.credited * manifest.microbatch_tokens,
             tokens_per_s=0.0 if report is None else report.tokens_per_s,
+            utilisation=0.0 if report is None else min(1.0, self._rate((peer, "busy"), totals.busy_s)),
             window_limited=report is not None and self._roster.contacts[peer].window_share > _WINDOW_LIMITED,
             addresses=record.addresses,
             note="" if report is None else report.note,
@@ -112,17 +111,21 @@ class Overview:
         if self._state.phase != "training" or not any(peer.window_limited for peer in peers):
             return ""
         capacities = [sum(p.tokens_per_s for p in peers if p.stage == s) for s in range(self._state.manifest.stages)]
-        if self._rate() > (1 - _WINDOW_LIMITED) * min(capacities):
+        if self._rate("run", self._state.tokens) > (1 - _WINDOW_LIMITED) * min(capacities):
             return ""  # The window only holds faster stages to the pace of the slowest.
         return "The window limits speed: a larger pipeline.tokens_per_step would cover the round trip."
 
-    def _rate(self) -> float:
-        now = time.monotonic()
-        self._counts.append((now, self._state.tokens))
-        while len(self._counts) > 2 and self._counts[1][0] < now - 10:
-            self._counts.popleft()
-        since, tokens = self._counts[0]
-        return max(0, self._state.tokens - tokens) / max(now - since, 1.0)
+    def _stage(self, stage: int, peers: list[PeerStatus]) -> StageStatus:
+        training = [peer for peer in peers if (peer.stage, peer.state) == (stage, "training")]
+        return StageStatus(
+            replicas=len(training),
+            tokens_per_s=sum(self._rate((peer.id, "tokens"), peer.tokens) for peer in training),
+            capacity_tokens_per_s=sum(peer.tokens_per_s for peer in training),
+            snapshot_age_s=self._backups.age_s(stage),
+        )
+
+    def _rate(self, of: object, total: float) -> float:
+        return self._rates[of].per_second(total, time.monotonic())
 
 
 def _dispute_note(peers: list[PeerStatus]) -> str:

@@ -4,17 +4,22 @@ import asyncio
 import logging
 import secrets
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from prometheus_client import Metric
+
 from node.files import sweep, write_atomic
-from node.http import serve_metrics
+from node.http import monitoring_routes, serve_http
 from node.lifecycle import alongside, first_of, until
 from node.metrics import worker_metrics
 from node.stored import load_identity
 from node.worker.admission import Quarantined
 from node.worker.joining import Joining, Volunteer
 from node.worker.machine import choose_compute, is_out_of_memory, out_of_memory, release_memory, stages_that_fit
+from node.worker.outlook import Outlook
 from node.worker.placing import Placer
+from node.worker.progress import Progress
 from node.worker.session import Reconnect, Session
 from node.worker.settings import WorkerSettings
 from node.worker.standing import Standing
@@ -38,19 +43,29 @@ log = logging.getLogger(__name__)
 class Worker:
     """The caller holds the worker's folder."""
 
-    def __init__(self, settings: WorkerSettings, invite: Invite) -> None:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        invite: Invite,
+        *,
+        on_admission: Callable[[], None],
+        show: Callable[[Outlook], None] | None,
+    ) -> None:
+        self._on_admission = on_admission
         self._key_file = settings.folder / "identity.key"
         self._standing = Standing(Traffic(settings.limits.upload_bytes_per_s))
         identity = load_identity(self._key_file, create=True)
         self._volunteer = Volunteer(settings, invite, identity, choose_compute(settings), self._standing)
+        self._progress = Progress(self._standing, show)
         self._count: SampleCount | None = None
 
     async def run(self, stop: asyncio.Event) -> None:
         standing, settings = self._standing, self._volunteer.settings
-        async with serve_metrics(settings.http, lambda: worker_metrics(standing.report(), standing.run_tokens)) as url:
+        routes = monitoring_routes(self._metrics, self._progress.watchdog)
+        async with serve_http(settings.http, routes) as url, alongside(self._progress.run()):
             while not stop.is_set():
                 try:
-                    if await self._go_online(stop, url) == "finished":
+                    if await self._go_online(stop, f"{url}metrics") == "finished":
                         self._volunteer.membership_file.unlink(missing_ok=True)
                         log.info("The run is finished. Thank you for the %s tokens.", f"{standing.stats().tokens:,}")
                     return
@@ -62,6 +77,9 @@ class Worker:
                     log.warning("%s", reason)
                 standing.state = "joining"
                 await asyncio.sleep(0.5)
+
+    def _metrics(self) -> Iterable[Metric]:
+        return worker_metrics(self._standing.report(), self._standing.run_tokens, self._progress.credited_tokens)
 
     async def _go_online(self, stop: asyncio.Event, metrics_url: str) -> Ending:
         volunteer, settings = self._volunteer, self._volunteer.settings
@@ -92,11 +110,12 @@ class Worker:
                 await network.close()
 
     def _welcome(self, session: Session, metrics_url: str) -> None:
-        self._count = session.count
+        self._count, self._progress.session = session.count, session
         session.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         sweep(session.folder)
         with suppress(OSError):  # Checkpoints report a full disk.
             write_atomic(session.settings.folder / "invite", self._volunteer.invite.to_text().encode() + b"\n")
+            self._on_admission()
         log.info("Joined the run %s, computing on %s", session.manifest.name, session.compute.device)
         log.info("Listening at %s/p2p/%s", session.network.host.addresses[0], session.identity.peer_id)
         log.info("Metrics are at %s", metrics_url)
@@ -123,7 +142,11 @@ class Worker:
         session.become("syncing")
         await asyncio.to_thread(release_memory)
         frozen = session.run_is_frozen
-        start = await WeightSearch(session, stage, frozen=frozen).find()
+        self._progress.search = WeightSearch(session, stage, frozen=frozen)
+        try:
+            start = await self._progress.search.find()
+        finally:
+            self._progress.search = None
         for other in {member.stage for member in session.members() if member.claim.state == "training"} - {stage}:
             session.checkpoints(other).delete()
         seat = Seat(session.compute, secrets.randbits(63), session.network.run, session.identity)

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from node.checkpoints import KEPT, checkpoint_bytes
+from node.units import size_text
 from node.worker.settings import WorkerSettings
 from protocol.compute import Compute
 from protocol.errors import SwarmError
@@ -94,8 +95,8 @@ def release_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def size_text(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+def gpu_memory_bytes() -> int:
+    return torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0
 
 
 def _checkpoints_bytes(manifest: Manifest, stage: int) -> int:

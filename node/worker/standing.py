@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from node.worker.engine import Vitals
+from node.worker.machine import gpu_memory_bytes
 from protocol.credentials import State
 from protocol.identity import Signed
 from protocol.messages.control import MAX_VOUCHED, Gauges, Report, WorkerStats
@@ -61,7 +62,11 @@ class Standing:
         vitals = self.vitals
         age_s = None if self.checkpoint_at is None else time.monotonic() - self.checkpoint_at
         return Gauges(
-            epoch=vitals.epoch, staleness_steps=vitals.staleness_steps, drift=vitals.drift, checkpoint_age_s=age_s
+            epoch=vitals.epoch,
+            staleness_steps=vitals.staleness_steps,
+            drift=vitals.drift,
+            checkpoint_age_s=age_s,
+            gpu_memory_bytes=gpu_memory_bytes(),
         )
 
     def report(self, tallies: Sequence[Signed] = (), *, gone: bool = False) -> Report:

@@ -35,6 +35,14 @@ class WeightSearch:
         self._own: Snapshot | None = None
         self._stuck_since = time.monotonic()
 
+    @property
+    def share_done(self) -> float:
+        return max(download.share_done for download in (self._download, self._backup) if download is not None)
+
+    @property
+    def size_bytes(self) -> int:
+        return 4 * sum(self._blueprint.sizes.values())
+
     async def find(self) -> Snapshot | Origin:
         session = self._session
         checkpoint = await asyncio.to_thread(session.checkpoints(self._stage).load)

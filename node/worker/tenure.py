@@ -37,7 +37,6 @@ Ending = Literal["stopped", "finished", "moved"]
 _TICK_S = 0.1
 _DRAIN_S = 3.0
 _SLOW_UPLOAD_BYTES_PER_S = 2e6
-_LOG_S = 30.0
 
 
 class Tenure:
@@ -72,7 +71,7 @@ class Tenure:
         helpers.append(follow_rotations(session, self._stage, self._engine, heartbeats.set_epoch))
         try:
             async with alongside(*helpers, *([self._feeder.run()] if self._feeder else [])):
-                async with alongside(self._save_now_and_then(), self._log_now_and_then(), placer.rebalance()):
+                async with alongside(self._save_now_and_then(), placer.rebalance()):
                     ending = await first_of(self._stopped(stop), self._finished(), self._moved())
                 await self._leave(ending)
                 return ending
@@ -181,22 +180,6 @@ class Tenure:
                 if self._feeder is None:
                     session.standing.say("")
                 await until(lambda: not self._wiring.has_route, CLAIM_TTL_S / 4, poll_s=0.5)
-
-    async def _log_now_and_then(self) -> None:
-        standing = self._session.standing
-        while True:
-            await asyncio.sleep(_LOG_S)
-            if self._frozen:
-                return
-            loss = "" if standing.loss is None else f", loss {standing.loss:.3f}"
-            share = 100 * standing.run_tokens / self._session.manifest.tokens
-            log.info(
-                "Stage %d: %s tokens here%s. The run is at %.1f%%.",
-                self._stage,
-                f"{standing.stats().tokens:,}",
-                loss,
-                share,
-            )
 
     async def _save_now_and_then(self) -> None:
         """The first is written at once, so that a stage can be resumed from the moment it starts.

@@ -26,7 +26,7 @@ def cli(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     monkeypatch.delenv("SWARM_INVITE", raising=False)
-    monkeypatch.setattr("node.lifecycle.start_logging", lambda **_: None)
+    monkeypatch.setattr("node.logs.start_logging", lambda **_: None)
     (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog.\n" * 500)
 
     def run(*arguments):

@@ -80,7 +80,7 @@ def test_ports_and_folders_in_use(live, join, tmp_path):
     invite = live.invite("ada")
     taken = swarm("join", invite, "--dir", tmp_path / "a", "--listen", known.addresses[0])
     assert_one_clear_line(taken, f"Port {known.port}", "in use", "--listen")
-    assert_one_clear_line(join(invite, tmp_path / "a", "--http", known.metrics.split("/")[2]), "in use", "--http")
+    assert_one_clear_line(join(invite, tmp_path / "a", "--http", known.http.split("/")[2]), "in use", "--http")
     assert_one_clear_line(swarm("coordinator", live.folder.path), "already running")
     assert_one_clear_line(swarm("local", "--dir", live.folder.path), "already running")
 
