@@ -41,20 +41,23 @@ def find_invite(folder: RunFolder, key: str) -> IssuedInvite | None:
 def issue_invite(folder: RunFolder, terms: IssuedInvite, addresses: tuple[str, ...] = ()) -> Invite:
     run = folder.identity().peer_id
     invite = Invite(
-        run=run, addresses=addresses or _addresses(folder), secret=secrets.token_bytes(16), expires=terms.expires
+        run=run,
+        addresses=addresses or coordinator_addresses(folder),
+        secret=secrets.token_bytes(16),
+        expires=terms.expires,
     )
     folder.invites.mkdir(exist_ok=True)
     terms.save(folder.invites / f"{invite_id(invite.secret)}.json")
     return invite
 
 
-def _addresses(folder: RunFolder) -> tuple[str, ...]:
+def coordinator_addresses(folder: RunFolder) -> tuple[str, ...]:
     """Waits for a coordinator that is still starting."""
     deadline = time.monotonic() + _START_WAIT_S
     while (known := load(CoordinatorAddresses, folder.addresses_file)) is None:
         if time.monotonic() > deadline and not is_held(folder.path):
             raise SwarmError(
-                "An invite needs the coordinator's address. Start `swarm coordinator` first, or pass --address."
+                "This needs the coordinator's address. Start `swarm coordinator` first, or pass --address."
             )
         time.sleep(0.1)
     return known.addresses

@@ -6,15 +6,12 @@ from torch import Tensor
 
 from protocol.errors import BadFrame
 from protocol.manifest import CodecName
+from protocol.volume import encoded_bytes as encoded_bytes
 
 _FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16}
 LEVELS = {"int8": 127, "int4": 7}
 _LIMIT = 1e37
 """Larger values are sent as this one, so that rounding can never turn a finite value into an infinite one."""
-
-
-def encoded_bytes(codec: CodecName, rows: int, width: int) -> int:
-    return rows * {"fp32": 4 * width, "bf16": 2 * width, "int8": 2 + width, "int4": 2 + (width + 1) // 2}[codec]
 
 
 def encode(codec: CodecName, values: Tensor, dither: torch.Generator | None = None) -> bytes:

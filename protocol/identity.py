@@ -44,14 +44,14 @@ class Signed(Record):
 
 class Identity:
     def __init__(self, seed: bytes) -> None:
-        self._seed = seed
+        self.seed = seed
         self._key = Ed25519PrivateKey.from_private_bytes(seed)
         self._public = self._key.public_key().public_bytes_raw()
         self.peer_id = base58.b58encode(_PEER_ID_PREFIX + self._public).decode()
 
     def to_bytes(self) -> bytes:
         """The key file that go-libp2p reads."""
-        return _KEY_FILE_PREFIX + self._seed + self._public
+        return _KEY_FILE_PREFIX + self.seed + self._public
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -61,7 +61,7 @@ class Identity:
 
     def secret_for(self, purpose: str) -> bytes:
         """A secret that lasts as long as this key, and says nothing of it."""
-        return hmac.digest(self._seed, _with_purpose(purpose, b""), "sha256")
+        return hmac.digest(self.seed, _with_purpose(purpose, b""), "sha256")
 
     def sign(self, statement: Statement) -> Signed:
         body = statement.pack()

@@ -1,4 +1,4 @@
-"""Streams between the peers of one run. On every lane but the door, both ends show a ticket before anything else."""
+"""Streams between the peers of one run. But for the door and operators, both ends first show a ticket."""
 
 import asyncio
 import logging
@@ -27,6 +27,8 @@ MAX_STREAMS_PER_PEER = 32
 MAX_STRANGER_STREAMS = 256
 MAX_KNOWN_PEERS = 4096
 _LINGER_S = 2.0
+_TICKETLESS = (Lane.DOOR, Lane.OPERATOR)
+_BULKY = (Lane.DATA, Lane.OPERATOR)
 
 Handler = Callable[[Link], Awaitable[None]]
 V = TypeVar("V")
@@ -74,7 +76,7 @@ class Network:
             await self.host.connect(peer, self.addresses[peer])
         link = Link(await self.host.open_stream(peer, lane.protocol_id), lane, self.traffic)
         self._links.add(link)
-        if lane is Lane.DOOR:
+        if lane in _TICKETLESS:
             return link
         try:
             await self._greet(link)
@@ -139,17 +141,17 @@ class Network:
 
     async def _serve(self, link: Link) -> None:
         try:
-            if link.lane is not Lane.DOOR:
+            if link.lane not in _TICKETLESS:
                 await self._check_greeting(link)
             if (refusal := self.refusal_for(link.peer)) is not None:
                 raise refusal
             handler = self.handlers.get(link.lane)
             if handler is None:
                 raise Refused(f"this node does not serve the {link.lane} lane now")
-            if link.lane is not Lane.DOOR:
+            if link.lane not in _TICKETLESS:
                 await self._greet(link)
             await handler(link)
-            await link.linger(STALL_S if link.lane is Lane.DATA else _LINGER_S)
+            await link.linger(STALL_S if link.lane in _BULKY else _LINGER_S)
         except (BadFrame, Refused) as error:
             log.debug("Refused %s on the %s lane: %s", link.peer, link.lane, error)
             final = isinstance(error, VersionMismatch) or (isinstance(error, Refused) and error.final)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from node.cli import hosting, operating, policing, volunteering
+from node.cli import delegating, hosting, operating, policing, volunteering
 from protocol.errors import SwarmError
 
 app = typer.Typer(
@@ -20,13 +20,16 @@ for command in (
     hosting.coordinator,
     hosting.invite,
     volunteering.join,
+    volunteering.doctor,
     operating.status,
     policing.flags,
     policing.ban,
     policing.unban,
     operating.probe,
+    operating.health,
 ):
     app.command()(command)
+app.add_typer(delegating.app, name="operator")
 
 
 def main() -> None:

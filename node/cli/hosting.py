@@ -28,10 +28,14 @@ def init(
     field: options.Field = "text",
 ) -> None:
     """Create a run: its key, its manifest and its token shards."""
+    from rich.console import Console
+
+    from node.needs import render_needs
     from node.run_folder import RunFolder, RunSpec
 
     changes = _changes(settings, stages, tokens, tokenizer)
     _create(RunFolder(run), RunSpec(preset or "tiny", changes, data or (), field))
+    Console(stderr=True).print(render_needs(RunFolder(run).manifest()))
     _say(f"Next: swarm coordinator {shlex.quote(str(run))}")
 
 
@@ -77,19 +81,16 @@ def invite(
     uses: Annotated[int, Option(metavar="N", min=1, help="How many nodes it admits.")] = 1,
     expires: Annotated[str, Option(metavar="TIME", help="How long it admits new nodes: 90s, 30m, 12h, 7d.")] = "7d",
     owner: Annotated[bool, Option("--owner", help="For your own machines: no custody limit.")] = False,
-    address: Annotated[
-        list[str] | None, Option(metavar="MULTIADDR", help="Default: where the coordinator listens.")
-    ] = None,
+    address: options.Addresses = None,
 ) -> None:
     """Print an invite for one volunteer."""
     from node.invites import IssuedInvite, issue_invite
     from node.run_folder import RunFolder
-    from swarm.addresses import Address
 
     name = f"volunteer-{secrets.token_hex(2)}" if name is None else name.strip()
     if not 1 <= len(name) <= 64 or not name.isprintable():
         raise SwarmError("--name must be 1 to 64 printable characters, on one line.")
-    addresses = tuple(Address.from_option("--address", text).tcp for text in address or ())[:16]
+    addresses = options.parse_addresses(address)
     terms = IssuedInvite(
         name=name, uses=uses, expires=time.time() + options.parse_seconds("--expires", expires), owner=owner
     )

@@ -9,15 +9,14 @@ from node.cli import options
 from protocol.errors import SwarmError
 
 
-def status(run: options.Run, as_json: options.Json = False) -> None:
+def status(run: options.RunOrKey, address: options.Addresses = None, as_json: options.Json = False) -> None:
     """Show the run as it stands."""
     from rich.console import Console
 
     from node.display import render
-    from node.run_folder import RunFolder
-    from node.status import read_status
+    from node.oversight import oversee
 
-    current = read_status(RunFolder(run))
+    current = oversee(run, options.parse_addresses(address)).status()
     if as_json:
         print(current.model_dump_json())
     else:
@@ -29,8 +28,7 @@ def probe(
     as_json: options.Json = False,
 ) -> None:
     """Check a coordinator or worker from outside, with a second implementation of libp2p."""
-    from importlib.util import find_spec
-
+    from node.oversight import require_client
     from swarm.addresses import Address
 
     address = Address.parse(multiaddr.strip())
@@ -38,8 +36,7 @@ def probe(
         raise SwarmError(
             f"{multiaddr[:200]!r} is not a peer's address. Write it like /ip4/192.0.2.1/tcp/7447/p2p/12D3Koo…."
         )
-    if find_spec("libp2p") is None:
-        raise SwarmError("`swarm probe` needs py-libp2p. Install libgmp-dev, then this package's `operator` extra.")
+    require_client()
     from swarm.client import probe_peer
 
     answer = probe_peer(address)
@@ -50,3 +47,30 @@ def probe(
     role = probed.role if probed.stage is None else f"{probed.role} on stage {probed.stage}"
     print(f"{address.peer} is a {role} of the run {probed.run}, and is {probed.state}.")
     print(f"Round trip {1000 * answer.round_trip_s:.1f} ms. Its clock is {answer.clock_offset_s:+.2f} s from ours.")
+
+
+def health(
+    http: Annotated[
+        str,
+        Argument(metavar="HOST:PORT", envvar="SWARM_HTTP", help="The daemon's --http. A coordinator's port is 9470."),
+    ] = "127.0.0.1:9471",
+) -> None:
+    """Exit with 0 if a daemon is making progress, and otherwise say why not."""
+    from contextlib import closing
+    from http.client import HTTPConnection, HTTPException
+
+    from node.http import HttpAddress
+    from protocol.record import printable
+
+    address = HttpAddress.from_option(http, 9471)
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
+    try:
+        with closing(HTTPConnection(host, address.port, timeout=10)) as connection:
+            connection.request("GET", "/health")
+            response = connection.getresponse()
+            text = response.read(4096).decode(errors="replace").strip()
+    except (OSError, HTTPException):
+        raise SwarmError(f"No daemon answers at {http}. Check that it is running, and its --http.") from None
+    if response.status != 200:
+        raise SwarmError(text if response.status == 503 else f"What answers at {http} is not a swarm-train daemon.")
+    print(printable(text))

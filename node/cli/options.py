@@ -9,6 +9,10 @@ from typer import Argument, Option
 from protocol.errors import SwarmError
 
 Run = Annotated[Path, Argument(metavar="RUN", help="The run's folder.", show_default=False)]
+RunOrKey = Annotated[Path, Argument(metavar="RUN", help="The run's folder, or an operator's key.", show_default=False)]
+Addresses = Annotated[
+    list[str] | None, Option("--address", metavar="MULTIADDR", help="The coordinator's. Default: where it listened.")
+]
 Data = Annotated[
     list[Path] | None,
     Option(metavar="PATH", help="A text file or folder; repeat it for more. Default: Python's own source."),
@@ -49,6 +53,12 @@ def parse_bytes(option: str, text: str) -> int:
         if size := int(float(number) * scale / (8 if bits else 1)):
             return size
     raise SwarmError(f"{option} {text!r} is not an amount above zero. Write it like 8GB, 512MiB or 20Mbit.")
+
+
+def parse_addresses(given: list[str] | None) -> tuple[str, ...]:
+    from swarm.addresses import Address
+
+    return tuple(Address.from_option("--address", text).tcp for text in given or ())[:16]
 
 
 def parse_seconds(option: str, text: str) -> float:

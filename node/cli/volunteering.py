@@ -1,12 +1,13 @@
 """The volunteer's commands."""
 
+import json
 import logging
 import os
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from node.cli import options
 from protocol.errors import SwarmError
@@ -80,6 +81,35 @@ def join(
 
             show = None if draw is None else lambda outlook: draw(outlook.panel())
             run_daemon(Worker(settings, parsed, on_admission=lambda: choices.remember(folder), show=show).run)
+
+
+def doctor(
+    invite: Invitation = None,
+    folder: Folder = None,
+    listen: Listen = None,
+    device: Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check that this machine can volunteer, and say how to fix what it lacks."""
+    from dataclasses import asdict
+
+    from rich.console import Console
+
+    from node.cli.choices import Choices
+    from node.doctor.checkup import examine
+    from node.doctor.findings import render_findings
+
+    folder = folder or _default_folder()
+    joined = not invite and os.access(folder / "invite", os.R_OK)
+    parsed = _read_invite(invite, folder) if invite or joined else None
+    choices = (Choices.recall(folder) if joined else Choices()).with_given(listen=listen, device=device)
+    findings = examine(choices.settings(folder), parsed)
+    ok = all(finding.level != "fail" for finding in findings)
+    if as_json:
+        print(json.dumps({"ok": ok, "checks": list(map(asdict, findings))}))
+    else:
+        Console().print(render_findings(findings))
+    raise Exit(0 if ok else 1)
 
 
 def _default_folder() -> Path:

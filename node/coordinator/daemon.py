@@ -11,6 +11,7 @@ from node.coordinator.conductor import Conductor
 from node.coordinator.court import Court
 from node.coordinator.desk import Desk
 from node.coordinator.office import Office
+from node.coordinator.operating import OperatorDesk
 from node.coordinator.overview import Overview
 from node.coordinator.state import RunState
 from node.coordinator.window import Window
@@ -22,6 +23,7 @@ from node.status import Status, one_line
 from node.stored import load
 from protocol.credentials import Ticket
 from protocol.errors import SwarmError
+from protocol.framing import Lane
 from swarm.addresses import Address, prefer_port
 from swarm.directory import Directory, start_dht
 from swarm.host import HostConfig, HostDied
@@ -94,6 +96,7 @@ class Coordinator:
             try:
                 office.sanctions.enforce_on(network)
                 Desk(office, network)
+                network.handlers[Lane.OPERATOR] = OperatorDesk(office, self._overview).serve
                 court = Court(office, network)
                 directory = Directory(network, await start_dht(network, stores=True), self._state.manifest.stages)
                 await network.listen()

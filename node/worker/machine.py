@@ -8,15 +8,13 @@ from contextlib import suppress
 import psutil
 import torch
 
-from node.checkpoints import KEPT, checkpoint_bytes
+from node.needs import checkpoints_bytes, disk_bytes, least_cache_bytes
 from node.units import size_text
 from node.worker.settings import WorkerSettings
 from protocol.compute import Compute
 from protocol.errors import SwarmError
 from protocol.layout import frozen_memory_bytes, memory_bytes
 from protocol.manifest import Manifest
-from protocol.samples import GROUP_SHARDS
-from protocol.shards import MAX_BLOB_BYTES, token_dtype
 
 _DEFAULT_CACHE_BYTES = 2**30
 
@@ -43,14 +41,18 @@ def choose_compute(settings: WorkerSettings) -> Compute:
     return Compute(device, torch.bfloat16 if bf16 else torch.float32)
 
 
+def usable_memory_bytes(settings: WorkerSettings, compute: Compute) -> int:
+    on_gpu = compute.device.type == "cuda"
+    memory = torch.cuda.mem_get_info(compute.device)[0] if on_gpu else psutil.virtual_memory().available
+    return min(memory, settings.limits.memory_bytes or memory)
+
+
 def stages_that_fit(
     manifest: Manifest, settings: WorkerSettings, compute: Compute, *, frozen: bool = False
 ) -> set[int]:
     needs = frozen_memory_bytes if frozen else memory_bytes
     stages, limits = range(manifest.stages), settings.limits
-    on_gpu = compute.device.type == "cuda"
-    memory = torch.cuda.mem_get_info(compute.device)[0] if on_gpu else psutil.virtual_memory().available
-    memory = min(memory, limits.memory_bytes or memory)
+    memory = usable_memory_bytes(settings, compute)
     fitting = {stage for stage in stages if needs(manifest, stage) <= memory}
     if not fitting:
         needed = min(needs(manifest, stage) for stage in stages)
@@ -59,9 +61,9 @@ def stages_that_fit(
             "Raise --max-memory, close other programs, or use a larger device."
         )
     # A full disk only costs checkpoints, so it is no reason to stay out. A cap is a promise to the volunteer.
-    on_disk = {stage for stage in fitting if _disk_bytes(manifest, stage) <= (limits.disk_bytes or 2**63)}
+    on_disk = {stage for stage in fitting if disk_bytes(manifest, stage) <= (limits.disk_bytes or 2**63)}
     if not on_disk:
-        needed = min(_disk_bytes(manifest, stage) for stage in fitting)
+        needed = min(disk_bytes(manifest, stage) for stage in fitting)
         raise SwarmError(f"The smallest stage needs {size_text(needed)} of disk. Raise --max-disk.")
     return on_disk
 
@@ -70,8 +72,8 @@ def cache_bytes(manifest: Manifest, settings: WorkerSettings) -> int:
     """The room for shards that the first stage's checkpoints leave."""
     cap = settings.limits.disk_bytes
     free = shutil.disk_usage(settings.folder).free // 2
-    room = min(_DEFAULT_CACHE_BYTES, free) if cap is None else cap - _checkpoints_bytes(manifest, 0)
-    return max(room, _least_cache_bytes(manifest))
+    room = min(_DEFAULT_CACHE_BYTES, free) if cap is None else cap - checkpoints_bytes(manifest, 0)
+    return max(room, least_cache_bytes(manifest))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -97,17 +99,3 @@ def release_memory() -> None:
 
 def gpu_memory_bytes() -> int:
     return torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0
-
-
-def _checkpoints_bytes(manifest: Manifest, stage: int) -> int:
-    """With a megabyte for their headers and for the node's small files."""
-    return KEPT * checkpoint_bytes(manifest, stage) + 10**6
-
-
-def _least_cache_bytes(manifest: Manifest) -> int:
-    corpus = (manifest.data.train_tokens + manifest.data.heldout_tokens) * token_dtype(manifest.model.vocab).itemsize
-    return min(corpus + 2**16, (GROUP_SHARDS + 2) * MAX_BLOB_BYTES)
-
-
-def _disk_bytes(manifest: Manifest, stage: int) -> int:
-    return _checkpoints_bytes(manifest, stage) + (_least_cache_bytes(manifest) if stage == 0 else 0)

@@ -1,0 +1,1 @@
+"""`swarm doctor`: whether this machine is fit to volunteer, and what would fix it if not."""

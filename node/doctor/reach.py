@@ -1,0 +1,87 @@
+"""Checks of the network, under a throwaway identity. They spend no invite, and call only the coordinator."""
+
+import asyncio
+import secrets
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from node.doctor.findings import Finding
+from node.doctor.system import check_clock
+from node.files import is_held
+from node.worker.admission import Membership
+from node.worker.settings import WorkerSettings
+from protocol.errors import SwarmError
+from protocol.framing import Lane, VersionMismatch
+from protocol.identity import Identity
+from protocol.invite import Invite
+from protocol.messages.door import Probe, Probed
+from swarm.addresses import Address, check_can_listen
+from swarm.host import Host, HostConfig, start_host
+from swarm.link import LINK_ERRORS
+from swarm.network import GREETING_TIMEOUT_S, Network
+from swarm.relay import reserve
+from swarm.traffic import Traffic
+
+
+async def check_network(settings: WorkerSettings, invite: Invite | None, member: Membership | None) -> list[Finding]:
+    # A node that is running has its port.
+    listen = replace(settings.listen, port=0) if is_held(settings.folder) else settings.listen
+    try:
+        check_can_listen(listen)
+    except SwarmError as error:
+        found, _, fix = str(error).rpartition(". ")
+        return [Finding("port", "fail", f"{found}.", fix), check_clock(None)]
+    with tempfile.TemporaryDirectory() as folder:
+        key = Path(folder, "key")
+        await asyncio.to_thread(key.write_bytes, Identity(secrets.token_bytes(32)).to_bytes())
+        try:
+            async with start_host(HostConfig(key, listen)) as host:
+                started = Finding("p2pd", "ok", f"The libp2p daemon starts, and can listen on {listen.host}.")
+                return [started, *await _check_coordinator(host, invite, member)]
+        except (SwarmError, OSError) as error:
+            fix = "Run `pip install --force-reinstall --no-deps hivemind==1.1.12`, on a disk that allows programs."
+            return [Finding("p2pd", "fail", str(error), fix), check_clock(None)]
+
+
+async def _check_coordinator(host: Host, invite: Invite | None, member: Membership | None) -> list[Finding]:
+    if invite is None:
+        return [Finding("coordinator", "skip", "To check the way there, run `swarm doctor INVITE`."), check_clock(None)]
+    network = Network(host, invite.run, Traffic())
+    network.remember(invite.run, invite.addresses)
+    try:
+        with await network.open(invite.run, Lane.DOOR) as link:
+            asked_at = time.time()
+            probed = await link.ask(Probe(), Probed, timeout_s=GREETING_TIMEOUT_S)
+            answered_at = time.time()
+    except VersionMismatch as error:
+        mismatch = f"Protocol mismatch: {error}."
+        return [Finding("coordinator", "fail", mismatch, "Install the version that it runs."), check_clock(None)]
+    except LINK_ERRORS:
+        return [_unreachable(invite), check_clock(None)]
+    round_trip_s = answered_at - asked_at
+    reached = Finding("coordinator", "ok", f"It answers in {1000 * round_trip_s:.0f} ms. The run is {probed.state}.")
+    if member is None and invite.expires < answered_at:
+        reached = Finding("coordinator", "fail", "It answers, but the invite has expired.", "Ask for a new invite.")
+    clock = check_clock((asked_at + answered_at) / 2 - probed.time, round_trip_s)
+    return [reached, await _check_inbound(host, invite, member), clock]
+
+
+def _unreachable(invite: Invite) -> Finding:
+    fix = "Ask its owner whether it is running and its port is open, and check your own firewall."
+    if not any(address.is_public for text in invite.addresses if (address := Address.parse(text))):
+        fix += " These addresses work only on its own network: from elsewhere, it needs --announce and a new invite."
+    return Finding("coordinator", "fail", f"It does not answer at {', '.join(invite.addresses)}.", fix)
+
+
+async def _check_inbound(host: Host, invite: Invite, member: Membership | None) -> Finding:
+    """The coordinator dials back only those that it has admitted, so a direct way in is known from the last join."""
+    if member is not None and member.reachable_at:
+        return Finding("reachable", "ok", f"When it last joined, this node was reached at {member.reachable_at[0]}.")
+    try:
+        await reserve(host, invite.run, invite.addresses)
+    except OSError as error:
+        fix = "Forward a TCP port to this machine and name it with --listen, or use --upnp."
+        return Finding("reachable", "warn", f"The coordinator's relay gives no slot ({error}).", fix)
+    return Finding("reachable", "ok", "The coordinator's relay gives a slot, so your router needs no change.")

@@ -1,0 +1,47 @@
+"""The py-libp2p client against real daemons."""
+
+import json
+import socket
+from importlib.util import find_spec
+
+from tests.support import assert_one_clear_line, forked_swarm, patched, require, swarm
+
+WITHOUT_TORCH = patched("import sys; sys.modules['torch'] = sys.modules['hivemind'] = None")
+REASON = "sent [red]junk[/red]\n\x1b[2J" + "é" * 970
+
+
+def test_an_operator_watches_bans_pardons_and_is_revoked(start_run, forks, tmp_path):
+    require(None if find_spec("libp2p") else "py-libp2p is not installed; it needs libgmp-dev")
+    cluster = start_run(stages=1)
+    cluster.coordinator()
+    run, key = cluster.folder.path, tmp_path / "bob.key"
+    assert forked_swarm(forks, "operator", "add", run, "bob", "--out", key).returncode == 0
+    _, worker = cluster.workers(2)
+
+    def as_bob(command, *arguments):
+        return swarm(command, key, *arguments, command=WITHOUT_TORCH)
+
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port = json.loads(key.read_text())["addresses"][0].split("/")[-1]
+        addresses = [f"/ip4/127.0.0.1/tcp/{closed.getsockname()[1]}", f"/dns4/localhost/tcp/{port}"]
+        result = as_bob("status", "--json", *(f"--address={each}" for each in addresses))
+    assert (result.returncode, result.stderr) == (0, "")
+    status = json.loads(result.stdout)
+    assert status["tokens"] > 0 and worker.peer_id in [peer["id"] for peer in status["peers"]]
+
+    assert as_bob("ban", worker.peer_id[-8:], "--reason", REASON).stdout.startswith("Banned worker-2")
+    assert worker.process.wait(60) == 3
+    assert r"sent [red]junk[/red]\n\x1b[2J" in worker.log.splitlines()[-1]
+
+    assert as_bob("unban", "worker-2").returncode == 0
+    worker.start()
+    cluster.wait_for_work(worker)
+    decrees = json.loads(as_bob("flags", "--json").stdout)["decrees"]
+    logged = [(decree["action"], decree["by"], decree["reason"]) for decree in decrees]
+    assert logged == [("ban", "operator bob", REASON), ("unban", "operator bob", "")]
+
+    assert forked_swarm(forks, "operator", "revoke", run, "bob").returncode == 0
+    assert_one_clear_line(as_bob("ban", "worker-2"), "key of bob is revoked")
+    assert "revoked" in forked_swarm(forks, "operator", "list", run).stdout
+    assert cluster.status().banned == []
