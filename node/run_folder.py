@@ -19,6 +19,7 @@ from protocol.errors import SwarmError
 from protocol.identity import Identity
 from protocol.manifest import Manifest
 from protocol.presets import configure, flatten, manifest_from
+from protocol.shards import blob_hash
 
 FIXED_KEYS = re.compile(
     r"format|protocol|seed|stages|custody|model\..*|data\..*"
@@ -46,6 +47,7 @@ class RunFolder:
         self.status_file = path / "status.json"
         self.curve_file = path / "curve.json"
         self.addresses_file = path / "addresses.json"
+        self.hatch_file = path / "socket.json"
         self.blobs = path / "blobs"
         self.invites = path / "invites"
         self.snapshots = path / "snapshots"
@@ -75,6 +77,12 @@ class RunFolder:
         except SwarmError as error:
             raise SwarmError(f"{self.manifest_file}: {error}") from None
         return manifest
+
+    def blob(self, name: str) -> bytes:
+        data = (self.blobs / name).read_bytes()
+        if blob_hash(data) != name:
+            raise SwarmError(f"{self.blobs / name} is damaged (its hash does not match). Restore it from a backup.")
+        return data
 
     def save_manifest(self, manifest: Manifest) -> None:
         write_atomic(self.manifest_file, tomli_w.dumps(manifest.model_dump()).encode())

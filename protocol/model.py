@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from protocol.boundary import make_boundary, skipped
+from protocol.cache import Cache
 from protocol.layout import Param, layers_of, stage_params
 from protocol.manifest import Manifest, ModelConfig
 from protocol.weights import Weights
@@ -16,12 +17,18 @@ _SHORT_CONTEXT = 128
 
 
 class Stage(Protocol):
-    """All that training knows of a model."""
+    """All that training and serving know of a model."""
 
     params: tuple[Param, ...]
 
     def __call__(self, weights: Weights, z: Tensor | None, tokens: Tensor) -> Tensor:
         """From z (rows, context, rank) and tokens (rows, context + 1): the next z, or the last stage's mean loss."""
+
+    def extend(self, weights: Weights, z: Tensor | None, tokens: Tensor, cache: Cache) -> Tensor:
+        """For tokens (1, count) that follow those in the cache: the next z, or what the last stage makes logits of."""
+
+    def logits(self, weights: Weights, x: Tensor) -> Tensor:
+        """(..., vocab), on the last stage."""
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -58,30 +65,40 @@ class DecoderStage:
         x = self.blocks(weights, x)
         if not self._last:
             return self.boundary.leave(weights, x, anchor)
-        logits = F.linear(self._norm(x, weights["norm"]), weights["head"])
-        return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+        return F.cross_entropy(self.logits(weights, x).flatten(0, 1).float(), tokens[:, 1:].flatten())
 
-    def blocks(self, weights: Weights, x: Tensor) -> Tensor:
+    def extend(self, weights: Weights, z: Tensor | None, tokens: Tensor, cache: Cache) -> Tensor:
+        x, anchor = self.boundary.enter(weights, z, tokens)
+        x = self.blocks(weights, x, cache)
+        cache.length += tokens.shape[1]
+        return x if self._last else self.boundary.leave(weights, x, anchor)
+
+    def logits(self, weights: Weights, x: Tensor) -> Tensor:
+        return F.linear(self._norm(x, weights["norm"]), weights["head"])
+
+    def blocks(self, weights: Weights, x: Tensor, cache: Cache | None = None) -> Tensor:
         for layer in self._layers:
             name = f"layers.{layer}"
-            x = skipped(weights, f"{name}.attention_skip", x) + self.boundary.write(self._attention(weights, name, x))
+            attended = self._attention(weights, name, x, cache)
+            x = skipped(weights, f"{name}.attention_skip", x) + self.boundary.write(attended)
             x = skipped(weights, f"{name}.mlp_skip", x) + self.boundary.write(self._mlp(weights, name, x))
         return x
 
     def _norm(self, x: Tensor, gain: Tensor) -> Tensor:
         return F.rms_norm(x, gain.shape, gain.to(x.dtype), self._model.norm_eps)
 
-    def _attention(self, weights: Weights, layer: str, x: Tensor) -> Tensor:
+    def _attention(self, weights: Weights, layer: str, x: Tensor, cache: Cache | None) -> Tensor:
         heads, kv_heads = self._model.heads, self._model.kv_heads
         qkv = F.linear(self._norm(x, weights[f"{layer}.attention_norm"]), weights[f"{layer}.qkv"])
         qk, v = qkv.unflatten(-1, (-1, self._model.head_width)).transpose(1, 2).split([heads + kv_heads, kv_heads], 1)
-        q, k = self._rotary(qk).split([heads, kv_heads], 1)
-        return F.linear(attend(q, k, v).transpose(1, 2).flatten(2), weights[f"{layer}.out"])
+        q, k = self._rotary(qk, 0 if cache is None else cache.length).split([heads, kv_heads], 1)
+        mixed = attend(q, k, v) if cache is None else cache.attend(layer, q, k, v)
+        return F.linear(mixed.transpose(1, 2).flatten(2), weights[f"{layer}.out"])
 
-    def _rotary(self, x: Tensor) -> Tensor:
+    def _rotary(self, x: Tensor, start: int) -> Tensor:
         """Turns the pairs (i, i + head_width / 2) of x (rows, heads, context, head_width) by their position."""
-        length = x.shape[-2]
-        return (x * self._cos[:length] + x.roll(x.shape[-1] // 2, -1) * self._sin[:length]).to(x.dtype)
+        places = slice(start, start + x.shape[-2])
+        return (x * self._cos[places] + x.roll(x.shape[-1] // 2, -1) * self._sin[places]).to(x.dtype)
 
     def _mlp(self, weights: Weights, layer: str, x: Tensor) -> Tensor:
         gate, up = F.linear(self._norm(x, weights[f"{layer}.mlp_norm"]), weights[f"{layer}.gate_up"]).chunk(2, -1)

@@ -42,7 +42,7 @@ class Traffic:
         if lane in _BACKGROUND:
             async with self._background_turn:
                 await asyncio.sleep(self._book(size / self.max_bytes_per_s))
-        elif (wait_s := self._book(size / self.max_bytes_per_s)) and lane is Lane.PIPE:
+        elif (wait_s := self._book(size / self.max_bytes_per_s)) and lane in (Lane.PIPE, Lane.SERVE):
             await asyncio.sleep(wait_s)
 
     def _book(self, seconds: float) -> float:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from node.cli import delegating, hosting, operating, policing, volunteering
+from node.cli import delegating, hosting, operating, policing, using, volunteering
 from protocol.errors import SwarmError
 
 app = typer.Typer(
@@ -25,6 +25,8 @@ for command in (
     policing.flags,
     policing.ban,
     policing.unban,
+    using.eval,
+    using.generate,
     operating.probe,
     operating.health,
 ):

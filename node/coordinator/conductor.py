@@ -97,7 +97,7 @@ class Conductor:
         while self._state.manifest.eval_s:
             await asyncio.sleep(self._state.manifest.eval_s)
             try:
-                await self._evaluate()
+                await self.evaluate()
                 log.info("Held-out loss %.4f at %d tokens", self._state.val_loss, self._state.tokens)
             except LINK_ERRORS as error:
                 log.warning("Could not evaluate (%s)", str(error) or "timed out")
@@ -116,7 +116,7 @@ class Conductor:
             """A model whose loss is not finite must still come to an end."""
             nonlocal failures
             try:
-                await self._evaluate()
+                await self.evaluate()
             except Refused as error:
                 failures += error.final
                 if failures < _EVALUATIONS:
@@ -170,8 +170,10 @@ class Conductor:
                 dissenters.append(other)
         return dissenters
 
-    async def _evaluate(self) -> None:
-        self._state.val_loss = (await self._order(self._replicas(0)[0], Evaluate(), Evaluated)).loss
+    async def evaluate(self) -> Evaluated:
+        result = await self._order(self._replicas(0)[0], Evaluate(), Evaluated)
+        self._state.val_loss = result.loss
+        return result
 
     def _replicas(self, stage: int) -> list[str]:
         """The most trusted first."""

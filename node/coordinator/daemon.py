@@ -13,8 +13,10 @@ from node.coordinator.desk import Desk
 from node.coordinator.office import Office
 from node.coordinator.operating import OperatorDesk
 from node.coordinator.overview import Overview
+from node.coordinator.serving import Service
 from node.coordinator.state import RunState
 from node.coordinator.window import Window
+from node.hatch import Hatch
 from node.http import HttpAddress, serve_http
 from node.invites import CoordinatorAddresses
 from node.lifecycle import alongside, first_of
@@ -106,8 +108,13 @@ class Coordinator:
                 known.save(self._folder.addresses_file)
                 for address in host.addresses:
                     log.info("Listening at %s/p2p/%s", address, run)
-                async with alongside(office.sanctions.watch(), court.forgive(), *self._call_back(network, directory)):
-                    await Conductor(office, network, settings.wait_for).run()
+                conductor = Conductor(office, network, settings.wait_for)
+                service = Service(office, network, conductor.evaluate)
+                hatch = Hatch(service.answer, service.max_request_bytes).run(self._folder)
+                async with alongside(
+                    office.sanctions.watch(), court.forgive(), hatch, *self._call_back(network, directory)
+                ):
+                    await conductor.run()
             finally:
                 await network.close()
 

@@ -1,7 +1,7 @@
 """Running a Hugging Face tokenizer over documents of any length in bounded memory."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +49,7 @@ class SubwordTokenizer:
         if len(self.definition) > MAX_BLOB_BYTES:
             raise ValueError(f"it is larger than the {MAX_BLOB_BYTES // 2**20} MiB that peers accept")
         added = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
-        self._end = [ids[mark] for mark in _END_MARKS if mark in added][:1]
+        self.end: Sequence[int] = [ids[mark] for mark in _END_MARKS if mark in added][:1]
 
     def encode(self, documents: Iterable[Document]) -> Iterator[Tokens]:
         batch: list[_Chunk] = []
@@ -64,6 +64,13 @@ class SubwordTokenizer:
                     batch, size = [], 0
         yield self._encode_batch(batch)
 
+    def encode_prompt(self, text: str, *, marks: bool) -> list[int]:
+        return self._ids([text], marks=marks)[0]
+
+    def decode(self, tokens: list[int]) -> str:
+        text: str = self._tokenizer.decode(tokens, skip_special_tokens=False)
+        return text
+
     def _encode_batch(self, batch: list[_Chunk]) -> Tokens:
         tokens: list[int] = []
         for chunk, ids in zip(batch, self._ids([chunk.lead + chunk.text for chunk in batch]), strict=True):
@@ -73,12 +80,12 @@ class SubwordTokenizer:
                 ids = ids[len(lead) :] if ids[: len(lead)] == lead else self._ids([chunk.text])[0]
             tokens += ids
             if chunk.ends_document:
-                tokens += self._end
+                tokens += self.end
         return np.array(tokens, token_dtype(self.vocab))
 
-    def _ids(self, texts: list[str]) -> list[list[int]]:
+    def _ids(self, texts: list[str], *, marks: bool = False) -> list[list[int]]:
         try:
-            return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+            return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=marks)]
         except Exception as error:  # The library raises nothing narrower.
             raise SwarmError(
                 f'tokenizer {self.name} cannot encode this text ({_one_line(error)}); choose another, or "bytes"'

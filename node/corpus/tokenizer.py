@@ -1,7 +1,7 @@
 """Finding the tokenizer that the user named: bytes, a tokenizer.json, or a name on the Hugging Face Hub."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -24,19 +24,34 @@ class Tokenizer(Protocol):
     vocab: int
     definition: bytes
     """What a peer needs to rebuild the tokenizer. Empty if there is nothing to it."""
+    end: Sequence[int]
+    """The mark that follows each document, if it has one."""
 
     def encode(self, documents: Iterable[Document]) -> Iterator[Tokens]: ...
+
+    def encode_prompt(self, text: str, *, marks: bool) -> list[int]:
+        """`marks` adds those that the tokenizer puts around a model's input."""
+
+    def decode(self, tokens: list[int]) -> str:
+        """Bytes that make no character come out as U+FFFD."""
 
 
 class ByteTokenizer:
     name = "bytes"
     vocab = 256
     definition = b""
+    end: Sequence[int] = ()
 
     def encode(self, documents: Iterable[Document]) -> Iterator[Tokens]:
         for document in documents:
             for piece in document:
                 yield np.frombuffer(piece.encode(), np.uint8)
+
+    def encode_prompt(self, text: str, *, marks: bool) -> list[int]:
+        return list(text.encode())
+
+    def decode(self, tokens: list[int]) -> str:
+        return bytes(tokens).decode(errors="replace")
 
 
 def load_tokenizer(name: str) -> Tokenizer:

@@ -19,8 +19,7 @@ from protocol.manifest import Manifest
 _DEFAULT_CACHE_BYTES = 2**30
 
 
-def choose_compute(settings: WorkerSettings) -> Compute:
-    name = settings.device
+def find_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -28,8 +27,12 @@ def choose_compute(settings: WorkerSettings) -> Compute:
         torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError):
         raise SwarmError(f"The device {name!r} is not available. Use --device auto, cpu, cuda or cuda:N.") from None
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+
+
+def choose_compute(settings: WorkerSettings) -> Compute:
+    device = find_device(settings.device)
     if device.type == "cuda":
-        device = torch.device("cuda", device.index or 0)
         torch.cuda.set_device(device)
         if settings.limits.memory_bytes:
             total = torch.cuda.get_device_properties(device).total_memory

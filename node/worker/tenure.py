@@ -15,6 +15,7 @@ from node.worker.keys import follow_rotations
 from node.worker.machine import release_memory
 from node.worker.merging import merged_weights
 from node.worker.placing import Placer
+from node.worker.serving import Server
 from node.worker.session import Reconnect, Session
 from node.worker.wiring import Wiring
 from protocol.blueprint import Blueprint
@@ -56,6 +57,7 @@ class Tenure:
     async def run(self, stop: asyncio.Event, placer: Placer) -> Ending:
         session = self._session
         handlers = {Lane.STATE: self._donor.serve, Lane.ORDER: self._obey, Lane.AUDIT: self._hearings.show_case}
+        handlers[Lane.SERVE] = Server(session, self._stage, self._engine).serve
         session.network.handlers |= handlers
         session.become("training")
         session.standing.say("")

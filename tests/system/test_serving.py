@@ -1,25 +1,135 @@
 """Using the model through real daemons."""
 
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
-def test_a_run_that_serves_stays_rotates_and_takes_newcomers(start_run):
-    run = start_run(tokens=12_000, serve=True, rotation__interval_s=1.0)
-    run.coordinator()
-    first = [run.worker() for _ in range(2)]
+import numpy as np
+import pytest
+
+from node.hatch import HatchKey
+from node.live import Live
+from node.offline import load_model
+from node.stored import load
+from protocol.errors import SwarmError
+from protocol.inference import WholeModel
+from protocol.messages.serving import MAX_SESSIONS, Generate, Sampling
+from tests.support import assert_one_clear_line, forked_swarm
+
+PROMPT = list(b"def main():")
+
+
+def answer_of(forks, *arguments):
+    result = forked_swarm(forks, *arguments, "--json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def restart_with(run, coordinator, **changes):
+    coordinator.stop()
+    run.folder.amend(changes)
+    coordinator.start()
+
+
+class Reader:
+    """Reads an endless generation, and checks that each token is one of the two that the stored model likes best."""
+
+    def __init__(self, run, model):
+        request = Generate(max_tokens=10**6, sampling=Sampling(temperature=1e6, top_k=2))
+        self.run, self.model, self.window = run, model, list(PROMPT)
+        self.stream = Live(run.folder).generate(request, PROMPT)
+
+    def read_until(self, condition):
+        context = self.run.manifest.model.context
+        while not (result := condition()):
+            for token in islice(self.stream, 16):
+                logits = self.model.logits(self.window)[-1]
+                assert logits[token] > np.sort(logits)[-2] - 1e-4
+                self.window.append(token)
+                if len(self.window) > context:
+                    self.window = self.window[-context * 3 // 4 :]
+        return result
+
+    def server_among(self, workers):
+        def sent(worker):
+            return self.run.peer(worker).totals.sent_bytes.get("serve", 0)
+
+        before = [sent(worker) for worker in workers]
+        return self.read_until(lambda: [w for w, old in zip(workers, before, strict=True) if sent(w) > old + 2000])[0]
+
+
+def test_a_run_is_used_while_it_trains_while_it_serves_and_when_it_has_stopped(start_run, forks):
+    run = start_run(serve=True, rotation__interval_s=0.5, eval_tokens=1024)
+    coordinator, folder, live = run.coordinator(), run.folder.path, Live(run.folder)
+    first = run.workers(2)
+
+    before = run.status().tokens
+    while run.status().tokens < before + 2048:
+        assert len(list(live.generate(Generate(max_tokens=20), PROMPT))) == 20
+    live.refresh_snapshots()
+    assert before < load_model(run.folder).run_tokens
+    assert live.evaluate().loss < math.log(256)
+
+    restart_with(run, coordinator, tokens=before)
     run.wait(lambda: run.status().phase == "serving", "the run to serve")
     assert all("frozen" in worker.log for worker in first)
-    epoch = run.status().rotations
-    newcomer = run.worker()
-    run.wait_for_log(newcomer, "Serving stage")
-    run.wait(lambda: run.peer(newcomer).gauges.epoch > epoch + 2, "rotations")
+    final_loss, stored = run.status().val_loss, load_model(run.folder)
+    at_rest = WholeModel(stored.manifest, stored.weights)
+
+    newcomer = run.worker("--max-speed", "4000")
+    replicas = run.wait(lambda: next((r for r in map(run.of_stage, (0, 1)) if newcomer in r), None), "the newcomer")
+    reader, epoch = Reader(run, at_rest), run.status().rotations
+    victim = reader.server_among(replicas)
+    reader.read_until(lambda: run.status().rotations > epoch + 2)
+    assert "another route" not in coordinator.log
+    victim.kill()
+    reader.server_among([worker for worker in replicas if worker is not victim])
+    reader.stream.close()
+
+    np.testing.assert_allclose(live.logits(PROMPT), at_rest.logits(PROMPT), atol=1e-4)
+    options = ["--prompt", "def main():", "--max-tokens", 50, "--seed", 7, "--top-k", 2]
+    served, served_loss = answer_of(forks, "generate", folder, *options), answer_of(forks, "eval", folder)
+    assert (served["source"], served["stop"], len(served["token_ids"])) == ("swarm", "length", 50)
+    assert served_loss["val_loss"] == pytest.approx(final_loss, rel=0.01)
+
+    restart_with(run, coordinator, serve=False)
+    assert [worker.process.wait(60) for worker in [*first, newcomer] if worker is not victim] == [0, 0]
+    assert coordinator.process.wait(60) == 0
+    stopped, stopped_loss = answer_of(forks, "generate", folder, *options), answer_of(forks, "eval", folder)
+    assert (stopped["source"], stopped["text"]) == ("snapshots", served["text"])
+    assert stopped_loss["val_loss"] == pytest.approx(final_loss, rel=1e-5)
 
 
-def test_a_budget_of_zero_serves_at_once(start_run):
-    run = start_run(tokens=0, rotation__interval_s=1.0)
-    run.coordinator()
-    [run.worker() for _ in range(2)]
-    run.wait(lambda: run.status().rotations > 1, "the run to serve")
-    newcomer = run.worker()
-    run.wait_for_log(newcomer, "Serving stage")
-    from node.offline import load_model
+def test_a_sealed_run_with_no_budget_is_used_only_through_its_swarm(start_run, forks):
+    run = start_run(tokens=0, stages=3, custody="sealed", rotation__interval_s=0.5)
+    coordinator, live = run.coordinator(), Live(run.folder)
+    workers = [run.worker() for _ in range(3)]
+    run.wait(lambda: run.status().phase == "serving", "the run to serve")
+    logits, epoch = live.logits(PROMPT), run.status().rotations
 
-    assert len(load_model(run.folder).weights) == 2
+    request = Generate(max_tokens=8, sampling=Sampling(temperature=0.0))
+    with ThreadPoolExecutor(MAX_SESSIONS + 2) as pool:
+        texts = set(pool.map(lambda _: bytes(live.generate(request, PROMPT)), range(MAX_SESSIONS + 2)))
+    assert [(len(text), text[0]) for text in texts] == [(8, logits[-1].argmax())]
+
+    with pytest.raises(SwarmError, match="never receives weights"):
+        live.refresh_snapshots()
+    with pytest.raises(SwarmError, match="outside the vocabulary"):
+        live.logits([256])
+    key = load(HatchKey, run.folder.hatch_file)
+    assert run.folder.hatch_file.stat().st_mode & 0o077 == 0
+    key.model_copy(update={"secret": bytes(32)}).save(run.folder.hatch_file)
+    with pytest.raises(SwarmError, match="Only the run's owner"):
+        live.logits(PROMPT)
+    key.save(run.folder.hatch_file)
+
+    run.wait(lambda: run.status().rotations > epoch + 1, "rotations")
+    workers[1].stop()
+    workers[1].start()
+    run.wait_for_log(workers[1], "this node's checkpoint")
+    np.testing.assert_allclose(live.logits(PROMPT), logits, atol=1e-4)
+
+    coordinator.stop()
+    assert not list(run.folder.snapshots.rglob("*.safetensors"))
+    assert_one_clear_line(forked_swarm(forks, "eval", run.folder.path), "sealed", "live swarm")

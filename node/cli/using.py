@@ -1,0 +1,141 @@
+"""The commands of whoever uses a run's model."""
+
+import io
+import json
+import math
+import secrets
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from node.cli import options
+from protocol.errors import SwarmError
+
+if TYPE_CHECKING:
+    from node.at_rest import AtRest
+    from node.live import Live
+    from node.run_folder import RunFolder
+
+Snapshots = Annotated[bool, Option("--snapshots", help="Use the owner's snapshots, even while the swarm runs.")]
+
+
+def eval(
+    run: options.Run, snapshots: Snapshots = False, device: options.Device = "auto", as_json: options.Json = False
+) -> None:
+    """Measure the loss on the run's held-out text."""
+    from node.run_folder import RunFolder
+
+    model = _model_of(RunFolder(run), snapshots, device)
+    result = model.evaluate()
+    perplexity = math.exp(min(result.loss, 700))
+    if as_json:
+        print(
+            json.dumps(
+                {
+                    "val_loss": result.loss,
+                    "perplexity": perplexity,
+                    "eval_tokens": result.tokens,
+                    "source": model.source,
+                }
+            )
+        )
+    else:
+        print(
+            f"Held-out loss: {result.loss:.4f} nats per token, on {result.tokens:,} tokens. "
+            f"Perplexity: {perplexity:,.5g}."
+        )
+
+
+def generate(
+    run: options.Run,
+    prompt: Annotated[str, Option(metavar="TEXT", help="The text to go on from.", show_default=False)],
+    max_tokens: Annotated[int, Option(metavar="N", help="Stop after this many, or at the model's end token.")] = 200,
+    temperature: Annotated[float, Option(metavar="T", help="Lower is more predictable; 0 is --greedy.")] = 0.8,
+    top_k: Annotated[int, Option(metavar="K", help="Draw from the K likeliest tokens. 0 is off.")] = 0,
+    top_p: Annotated[float, Option(metavar="P", help="Draw from the fewest tokens that make up this share.")] = 0.95,
+    seed: Annotated[int | None, Option(metavar="N", help="Makes the draws repeatable. Default: random.")] = None,
+    greedy: Annotated[bool, Option("--greedy", help="Always take the likeliest token.")] = False,
+    snapshots: Snapshots = False,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Continue a prompt, printing the text as it comes."""
+    from node.offline import manifest_in_force
+    from node.prompts import Vocabulary
+    from node.run_folder import RunFolder
+    from protocol.messages.serving import MAX_NEW_TOKENS, Generate, Sampling
+
+    seed = secrets.randbits(32) if seed is None else seed
+    _require(1 <= max_tokens <= MAX_NEW_TOKENS, f"--max-tokens must be from 1 to {MAX_NEW_TOKENS:,}.")
+    _require(0 <= temperature < math.inf, "--temperature must be 0 or more.")
+    _require(0 <= top_k < 2**63, "--top-k must be a number of tokens, or 0 for all.")
+    _require(0 < top_p <= 1, "--top-p must be above 0, and at most 1.")
+    _require(0 <= seed < 2**63, f"--seed must be from 0 to {2**63 - 1}.")
+    folder = RunFolder(run)
+    manifest = manifest_in_force(folder)
+    vocabulary, context = Vocabulary.of(folder, manifest), manifest.model.context
+    given, new = vocabulary.encode(prompt), list[int]()
+    sampling = Sampling(temperature=0.0 if greedy else temperature, top_k=top_k, top_p=top_p)
+    request = Generate(max_tokens=max_tokens, sampling=sampling, seed=seed, ends=vocabulary.ends)
+    model = _model_of(folder, snapshots, device)
+    if len(given) > context:
+        _say(f"The prompt has {len(given):,} tokens, and the model sees only the last {context:,}.")
+
+    def tokens() -> Iterator[int]:
+        for token in model.generate(request, given):
+            new.append(token)
+            yield token
+
+    began, pieces = time.monotonic(), vocabulary.stream(given, tokens())
+    if not as_json:
+        _show(prompt, pieces)
+        return
+    result = {"text": "".join(pieces), "token_ids": new, "prompt_tokens": len(given), "seed": seed}
+    stop = "end" if new[-1] in vocabulary.ends else "length"
+    print(json.dumps(result | {"stop": stop, "source": model.source, "seconds": time.monotonic() - began}))
+
+
+def _model_of(folder: "RunFolder", snapshots: bool, device: str) -> "Live | AtRest":
+    from node.files import is_held
+    from node.live import Live
+    from node.logs import start_logging
+    from node.offline import load_model
+
+    if folder.exists and is_held(folder.path) and not snapshots:
+        return Live(folder, _say)
+    start_logging()
+    stored = load_model(folder)
+    _say(f"Using the owner's snapshots, taken at {stored.run_tokens:,} tokens.")
+    from node.at_rest import AtRest
+
+    return AtRest(folder, stored, device)
+
+
+def _show(prompt: str, pieces: Iterable[str]) -> None:
+    """A person reads the text after its prompt. A pipe gets only what is new."""
+    from node.prompts import for_terminal
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    lead, last = prompt if sys.stdout.isatty() else "", "\n"
+    try:
+        for piece in pieces:
+            print(for_terminal(lead + piece), end="", flush=True)
+            lead, last = "", piece
+    finally:
+        if not last.endswith("\n"):
+            print(flush=True)
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise SwarmError(otherwise)
+
+
+def _say(text: str) -> None:
+    from protocol.record import printable
+
+    print(printable(text), file=sys.stderr)

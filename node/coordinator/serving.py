@@ -1,0 +1,158 @@
+"""Answering the owner through the live swarm, and going on through other nodes when one fails."""
+
+import asyncio
+import logging
+import random
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine
+
+from node.coordinator.office import Office
+from node.coordinator.routes import Broken, Route
+from node.hatch import Caller
+from node.lifecycle import first_of, until
+from protocol.errors import BadFrame
+from protocol.framing import Frame
+from protocol.generation import ID_BYTES, Transcript, logit_pieces, unpack_ids
+from protocol.messages.control import BackUp
+from protocol.messages.serving import MAX_SESSIONS, AskLogits, Chosen, Generate, Notice
+from protocol.messages.state import Evaluate, Evaluated
+from swarm.link import LINK_ERRORS, Refused
+from swarm.network import Network
+
+log = logging.getLogger(__name__)
+
+_FIRST_PATIENCE_S = 10.0
+_PATIENCE_S = 120.0
+"""For a stage with no node: at the start, and once there is work to lose. A spare node needs time to move there."""
+_MAX_FAILURES = 8
+"""In a row, with no token between them."""
+_BACKOFF_S = 0.1
+
+
+class Service:
+    def __init__(
+        self, office: Office, network: Network, evaluate: Callable[[], Coroutine[None, None, Evaluated]]
+    ) -> None:
+        self._state, self._roster, self._backups = office.state, office.roster, office.backups
+        self._manifest, self._network, self._evaluate = office.state.manifest, network, evaluate
+        self._stages = range(self._manifest.stages)
+        self._sessions: Counter[str] = Counter()
+        self.max_request_bytes = ID_BYTES * self._manifest.model.context
+
+    async def answer(self, owner: Caller, request: Frame) -> None:
+        match request.message:
+            case Generate():
+                await self._generate(owner, request.message, unpack_ids(self._manifest, request.payload))
+            case AskLogits():
+                await self._logits(owner, unpack_ids(self._manifest, request.payload))
+            case Evaluate():
+                await owner.send(await self._evaluate_with_retries(owner))
+            case BackUp():
+                await self._back_up(owner)
+            case other:
+                raise BadFrame("unsolicited", other.kind)
+
+    async def _generate(self, owner: Caller, request: Generate, prompt: list[int]) -> None:
+        transcript = Transcript(self._manifest, request, prompt)
+
+        async def next_token(route: Route, is_new: bool) -> None:
+            if is_new:
+                transcript.forget()
+            chosen = (await route.carry(transcript.pieces()))[-1].message
+            assert isinstance(chosen, Chosen)
+            transcript.add(chosen.token)
+            await owner.send(chosen)
+
+        await self._persist(owner, transcript.capacity, next_token, lambda: transcript.finished)
+
+    async def _logits(self, owner: Caller, tokens: list[int]) -> None:
+        pieces, sent = logit_pieces(self._manifest, tokens), 0
+
+        async def next_rows(route: Route, is_new: bool) -> None:
+            nonlocal sent
+            if is_new:
+                await route.carry([(piece.model_copy(update={"want": "nothing"}), ids) for piece, ids in pieces[:sent]])
+            (rows,) = await route.carry([pieces[sent]])
+            sent += 1
+            await owner.send(rows.message, rows.payload)
+
+        await self._persist(owner, len(tokens), next_rows, lambda: sent == len(pieces))
+
+    async def _persist(
+        self,
+        owner: Caller,
+        capacity: int,
+        advance: Callable[[Route, bool], Awaitable[None]],
+        is_done: Callable[[], bool],
+    ) -> None:
+        """`advance` is told when the route is new, and so has empty caches."""
+        strikes, failures, patience_s = Counter[str](), 0, _FIRST_PATIENCE_S
+        while not is_done():
+            peers = await self._choose(owner, strikes, patience_s)
+            route, is_new = Route(self._manifest, self._roster, peers), True
+            self._sessions += Counter(peers)
+            try:
+                async with route.opened(self._network, capacity):
+                    while not is_done():
+                        await advance(route, is_new)
+                        failures, is_new, patience_s = 0, False, _PATIENCE_S
+            except Broken as error:
+                # A fault can show first at a sound neighbour, so one more node is passed over, by chance.
+                strikes.update([peers[error.stage], random.choice(peers)])
+                if (failures := failures + 1) >= _MAX_FAILURES:
+                    raise Refused(f"{failures} routes through the swarm failed. On the last, {error}.") from None
+                log.info("A generation takes another route, since %s", error)
+            finally:
+                self._sessions -= Counter(peers)
+            await asyncio.sleep(_BACKOFF_S * (2 ** (failures - 1) - 1))
+
+    async def _choose(self, owner: Caller, strikes: Counter[str], patience_s: float) -> list[str]:
+        """Of each stage, the node that has failed us least, then the most trusted, then the least busy."""
+
+        def rank(peer: str) -> tuple[float, ...]:
+            return strikes[peer], round(self._state.dossier.of(peer)), self._sessions[peer], random.random()
+
+        told = False
+        while True:
+            await self._wait_for_stages(owner, patience_s)
+            free = [[p for p in self._roster.training(s) if self._sessions[p] < MAX_SESSIONS] for s in self._stages]
+            if all(free):
+                return [min(peers, key=rank) for peers in free]
+            if not told:
+                told = True
+                await owner.send(Notice(text="Waiting for other generations to end."))
+            await asyncio.sleep(0.1)
+
+    async def _wait_for_stages(self, owner: Caller, patience_s: float) -> None:
+        if empty := self._roster.empty_stages():
+            await owner.send(Notice(text=f"Waiting for a node of stage {empty[0]}."))
+            await until(lambda: not self._roster.empty_stages(), patience_s)
+        if empty := self._roster.empty_stages():
+            other_way = ", or use --snapshots" if self._manifest.custody == "owner" else ""
+            raise Refused(f"Stage {empty[0]} has no node. Start or invite one{other_way}.")
+
+    async def _evaluate_with_retries(self, owner: Caller) -> Evaluated:
+        cause = ""
+        for attempt in range(3):
+            await asyncio.sleep(attempt)
+            await self._wait_for_stages(owner, _FIRST_PATIENCE_S)
+            try:
+                return await first_of(self._evaluate(), self._a_stage_empties())
+            except LINK_ERRORS as error:
+                cause = str(error) or "timed out"
+        raise Refused(f"The swarm could not evaluate: {cause}.")
+
+    async def _a_stage_empties(self) -> Evaluated:
+        """The first stage would keep its microbatches until there is a way on, however long that takes."""
+        await until(self._roster.empty_stages, poll_s=0.2)
+        raise Refused("a stage lost its last node")
+
+    async def _back_up(self, owner: Caller) -> None:
+        if self._manifest.custody == "sealed":
+            raise Refused("Under sealed custody the coordinator never receives weights.")
+        for stage in self._stages:
+            if self._state.phase == "serving" and self._backups.has(stage):
+                continue
+            await self._wait_for_stages(owner, _FIRST_PATIENCE_S)
+            if not await self._backups.take(self._network, stage, self._roster.training(stage)):
+                raise Refused(f"Could not take a snapshot of stage {stage}. The coordinator's log says why.")
