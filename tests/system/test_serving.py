@@ -86,6 +86,7 @@ def test_a_run_is_used_while_it_trains_while_it_serves_and_when_it_has_stopped(s
     victim.kill()
     reader.server_among([worker for worker in replicas if worker is not victim])
     reader.stream.close()
+    victim.start()
 
     np.testing.assert_allclose(live.logits(PROMPT), at_rest.logits(PROMPT), atol=1e-4)
     options = ["--prompt", "def main():", "--max-tokens", 50, "--seed", 7, "--top-k", 2]
@@ -93,8 +94,9 @@ def test_a_run_is_used_while_it_trains_while_it_serves_and_when_it_has_stopped(s
     assert (served["source"], served["stop"], len(served["token_ids"])) == ("swarm", "length", 50)
     assert served_loss["val_loss"] == pytest.approx(final_loss, rel=0.01)
 
+    run.wait_for_log(victim, "this node's checkpoint, taken at step 0")
     restart_with(run, coordinator, serve=False)
-    assert [worker.process.wait(60) for worker in [*first, newcomer] if worker is not victim] == [0, 0]
+    assert [worker.process.wait(60) for worker in [*first, newcomer]] == [0, 0, 0]
     assert coordinator.process.wait(60) == 0
     stopped, stopped_loss = answer_of(forks, "generate", folder, *options), answer_of(forks, "eval", folder)
     assert (stopped["source"], stopped["text"]) == ("snapshots", served["text"])
