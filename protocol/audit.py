@@ -67,7 +67,7 @@ def review(replica: Replica, order: Review, payload: bytes) -> Opinion | None:
     if not keyring.reaches(terms.epoch):
         return None
     if terms.kind == "share":
-        excess = replica.averager.foreignness(terms.number, terms.epoch, payload)
+        excess = replica.averager.excess_of(terms.number, terms.epoch, payload)
         return None if excess is None else Opinion(finding="measured", distance=excess)
     side: Side = "incoming" if terms.kind == "forward" else "outgoing"
     if side == "incoming":

@@ -19,10 +19,10 @@ from protocol.framing import Frame
 from protocol.guard import Guard
 from protocol.manifest import AveragingConfig, Manifest
 from protocol.messages.training import Answer, Offer, Share
-from protocol.partition import Partition
+from protocol.partition import ROLES, Partition
 from protocol.receipts import Terms
 from protocol.rotation import Turn
-from protocol.screening import Leash, foreignness
+from protocol.screening import Gap, Screen
 from protocol.trainer import Trainer
 
 ROUND_TIMEOUT_S = 600.0
@@ -71,7 +71,7 @@ class Averager:
         self.enabled = not trainer.frozen
         self.distance: float | None = None
         """From recent partners, as a share of the weights' size."""
-        self._guard, self._leash = guard, Leash()
+        self._guard, self._screen = guard, Screen()
         self._manifest, self._config, self._trainer = manifest, manifest.averaging, trainer
         self._partition = Partition(trainer.model.params, self._config.parts, manifest.seed)
         sizes = self._partition.sizes
@@ -92,7 +92,7 @@ class Averager:
 
     def set_partners(self, peers: Collection[str]) -> None:
         self._partners = sorted(peers)
-        self._leash.keep(self._partners)
+        self._screen.keep(self._partners)
 
     def oldest_epoch(self) -> int:
         return min((opened.epoch for opened in self._open.values()), default=self._trainer.keyring.epoch)
@@ -106,12 +106,12 @@ class Averager:
         for part, opened in self._open.items():
             opened.snapshot = self._convert(opened.snapshot, part, turn.epoch - 1, turn.epoch)
 
-    def foreignness(self, part: int, epoch: int, payload: bytes) -> float | None:
+    def excess_of(self, part: int, epoch: int, payload: bytes) -> float | None:
         """Of a share that another replica was sent. None if our own copy of that part is no measure."""
         if part not in self._oldest_first or part in self._behind:
             return None
         ours = self._partition.gather(self._trainer.weights, part).cpu()
-        return foreignness(self._decode(payload, part, epoch), ours, self._partition.kinds(part))
+        return self._screen.excess(self._gap(self._decode(payload, part, epoch), ours, part))
 
     def weight(self, now: float) -> float:
         """Microbatches a second over the last steps: a replica counts by how much it has seen lately."""
@@ -202,7 +202,7 @@ class Averager:
         opened.sent = encode(self._config.codec, values.unsqueeze(0))
         terms = Terms(kind="share", number=part, epoch=opened.epoch, value=opened.weight)
         seal = b"" if self._guard is None else self._guard.notary.seal(opened.peer, terms, opened.sent)
-        share = Share(round=opened.id, part=part, weight=opened.weight, seal=seal)
+        share = Share(round=opened.id, part=part, weight=opened.weight, epoch=opened.epoch, seal=seal)
         self.outbox.append((opened.peer, Frame(share, opened.sent)))
 
     def _on_share(self, part: int, opened: _Round, share: Share, payload: bytes) -> None:
@@ -215,22 +215,23 @@ class Averager:
         pull = (theirs - ours) * (share.weight / total if total else 0.5)
         if self._guard is not None and (share.weight or not total):
             terms = Terms(kind="share", number=part, epoch=opened.epoch, value=share.weight)
-            exhibit, kinds = (
-                self._guard.notary.check(opened.peer, terms, share.seal, payload),
-                self._partition.kinds(part),
-            )
-            if (excess := foreignness(theirs, ours, kinds)) >= 1:
+            exhibit = self._guard.notary.check(opened.peer, terms, share.seal, payload)
+            gap = self._gap(theirs, ours, part)
+            excess, pull = self._screen.excess(gap), self._screen.limit(pull, gap)
+            self._screen.learn(opened.peer, gap)
+            if excess >= 1 and not self._screen.is_estranged:
                 # A copy that is behind cannot tell whether the fault is its own.
                 if exhibit is not None and opened.weight:
                     self._guard.flag_share(exhibit, excess)
                 return
-            if opened.weight:
-                pull, shortened = self._leash.limit(opened.peer, pull, ours, kinds)
-                if shortened:
-                    self._guard.blame(opened.peer)
+            if excess >= 1:
+                self._behind = set(self._oldest_first)
         apart = float((theirs - ours).norm() / ours.norm().clamp(min=1e-12).double())
         self.distance = min(apart if self.distance is None else 0.9 * self.distance + 0.1 * apart, 1e12)
         self._apply(part, opened.snapshot, opened.snapshot + pull.to(opened.snapshot.device))
+
+    def _gap(self, theirs: Tensor, ours: Tensor, part: int) -> Gap:
+        return Gap.between(theirs, ours, self._partition.kinds(part), len(ROLES))
 
     def _decode(self, payload: bytes, part: int, epoch: int) -> Tensor:
         values = decode(self._config.codec, payload, 1, self._partition.sizes[part])[0]

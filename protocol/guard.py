@@ -24,6 +24,7 @@ _RECENT_TENSORS = 64
 _SHIFT_STREAK = 6
 _GRACE_TENSORS = 12
 _SUSPECT_AUDIT_SHARE = 0.25
+_MAX_BASELESS = 1.5
 
 
 def text_of(tokens: Tokens) -> bytes:
@@ -55,6 +56,7 @@ class Guard:
         self.checked = self.refused = 0
         self._config, self._stage, self._random = manifest.sentinel, stage, random.Random(seed)
         self._violations = Violations(_HALF_LIFE_STEPS)
+        """Our own count too: one for each of our flags that the other replicas found baseless."""
         self._watches = {
             side: _Watch(Monitor(manifest, side, state, self._random.getrandbits(63)))
             for side, state in zip(sides, self.references.reshape(len(sides), size), strict=True)
@@ -114,11 +116,11 @@ class Guard:
 
     def ruled(self, submit: Submit, verdict: Verdict) -> None:
         peer = submit.receipt.signer
+        if verdict == "baseless":
+            self._violations.add(self.notary.peer_id)
         if verdict in ("lied", "disputed") and submit.check == "sample":
             self._violations.add(peer, self._config.violations / 2)
-        elif (
-            verdict in ("cleared", "baseless") and submit.is_flag and submit.check != "share" and not submit.widespread
-        ):
+        elif verdict in ("cleared", "baseless") and submit.is_flag and submit.check != "share" and not submit.doubtful:
             self._violations.add(peer, -1)
             kind = Receipt.unpack(submit.receipt.body).terms.kind
             self._watches["incoming" if kind == "forward" else "outgoing"].monitor.widen()
@@ -137,7 +139,8 @@ class Guard:
     def _flag(self, exhibit: Exhibit, check: Check, excess: float, ids: bytes) -> tuple[Submit, bytes]:
         self.refused += 1
         self._violations.add(exhibit.signed.signer)
-        submit = Submit(receipt=exhibit.signed, check=check, excess=min(excess, 1e12), tokens_bytes=len(ids))
+        excess, doubtful = min(excess, 1e12), self._violations.of(self.notary.peer_id) > _MAX_BASELESS
+        submit = Submit(receipt=exhibit.signed, check=check, excess=excess, tokens_bytes=len(ids), doubtful=doubtful)
         return submit, ids + exhibit.payload
 
     def _extend_streak(self, watch: _Watch, flag: tuple[Submit, bytes]) -> None:
@@ -146,6 +149,7 @@ class Guard:
         if watch.has_shifted:
             for submit, payload in watch.streak:
                 self._violations.add(submit.receipt.signer, -1)
-                self.submissions.append(Frame(submit.model_copy(update={"widespread": True}), payload))
+                watch.monitor.widen()
+                self.submissions.append(Frame(submit.model_copy(update={"doubtful": True}), payload))
             watch.streak.clear()
             watch.grace = _GRACE_TENSORS

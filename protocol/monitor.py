@@ -25,6 +25,10 @@ _SAMPLED_ROWS = 512
 _KAPPA = 4.0
 _MAX_SLACK = 8.0
 _SLACK_STEP = 0.25
+_MAX_GIVE = 12.0
+_GIVE_STEP = 1.0
+_GIVE_KEPT = 0.98
+"""Slack follows the false-flag budget. Give is for times of quick change, such as the start, and soon fades."""
 _LOW_SIDE = 1.5
 """A tensor that is unusually close to the references does less harm, and honest ones have a long tail on that side."""
 _MIN_SPREAD = 0.01
@@ -60,6 +64,7 @@ class Monitor:
         if not np.allclose(basis.T @ basis, np.eye(basis.shape[1]), atol=0.01) or not 0 <= self._learned < 2**24:
             state.fill(0)
             basis[:] = np.linalg.qr(self._random.standard_normal(basis.shape))[0]
+            self._of["slack"][1] = _MAX_GIVE
 
     @property
     def is_ready(self) -> bool:
@@ -106,10 +111,12 @@ class Monitor:
         of["history"][learned % HISTORY] = reading.scores
         of["learned"][0] = learned + 1 if learned + 1 < 2 * HISTORY else HISTORY
         self._add_slack(-self._budget)
+        of["slack"][1] *= _GIVE_KEPT
 
     def widen(self) -> None:
         """After a flag that was probably false. Accepted tensors narrow the fences, so they settle at the budget."""
         self._add_slack(1.0)
+        self._of["slack"][1] = min(self._of["slack"][1] + _GIVE_STEP, _MAX_GIVE)
 
     @property
     def _learned(self) -> int:
@@ -146,7 +153,7 @@ class Monitor:
             return np.zeros_like(scores)
         history = np.sort(self._of["history"][: self._learned], axis=0).astype(np.float64)
         low, median, high = history[len(history) * np.arange(1, 4) // 4]
-        kappa = _KAPPA + min(max(float(self._of["slack"][0]), 0.0), _MAX_SLACK)
+        kappa = _KAPPA + float(self._of["slack"].clip(0, (_MAX_SLACK, _MAX_GIVE)).sum())
         fence = kappa * np.clip(high - low, _MIN_SPREAD, 5) * np.where(scores < median, _LOW_SIDE, 1)
         distance = np.abs(scores - median)
         # Beyond the fence the logarithm is undone, so that a tensor a thousand times too large counts as such.

@@ -12,7 +12,7 @@ from protocol.references import Side
 from protocol.seeds import derive_seed
 from protocol.weights import views
 
-_ROLES = ("matrix", "table", "gain", "projection")
+ROLES = ("matrix", "table", "gain", "projection")
 
 
 class Partition:
@@ -22,7 +22,8 @@ class Partition:
         self._params, self._parts = params, parts
         self._starts = [random.Random(derive_seed(seed, "part", p.name)).sample(range(parts), parts) for p in params]
         self._shapes = torch.empty(sum(param.size for param in params), device="meta")
-        self.sizes = [sum(piece.numel() for piece in self._pieces(self._shapes, part)) for part in range(parts)]
+        self._piece_sizes = [[piece.numel() for piece in self._pieces(self._shapes, part)] for part in range(parts)]
+        self.sizes = list(map(sum, self._piece_sizes))
 
     def gather(self, flat: Tensor, part: int) -> Tensor:
         return torch.cat([piece.reshape(-1) for piece in self._pieces(flat, part)])
@@ -34,8 +35,8 @@ class Partition:
 
     def kinds(self, part: int) -> Tensor:
         """For each value of the part, a number that stands for its parameter's role."""
-        sizes = torch.tensor([piece.numel() for piece in self._pieces(self._shapes, part)])
-        return torch.tensor([_ROLES.index(param.role) for param in self._params]).repeat_interleave(sizes)
+        sizes = torch.tensor(self._piece_sizes[part])
+        return torch.tensor([ROLES.index(param.role) for param in self._params]).repeat_interleave(sizes)
 
     def turn(self, values: Tensor, part: int, convert: Callable[[Side, Tensor], Tensor]) -> Tensor:
         """A part's values, with the rows of its projections in another basis."""

@@ -42,7 +42,7 @@ def reference_shapes(manifest: Manifest) -> dict[str, tuple[int, ...]]:
         "token_counts": (buckets,),
         "history": (HISTORY, len(CHECKS)),
         "learned": (1,),
-        "slack": (1,),
+        "slack": (2,),
     }
 
 

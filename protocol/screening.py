@@ -1,41 +1,82 @@
 """Checking a partner's share before it is averaged in, so that one poisoned replica cannot wreck a stage."""
 
 from collections.abc import Collection
-from statistics import median_low
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from protocol.likeness import FOREIGN, distance
+from protocol.likeness import FOREIGN
 
-_RADIUS = 3.0
+_FENCE = 6.0
+_LEASH = 2.5
+"""Both are multiples of the usual distance from the median partner."""
+_MIN_USUAL = 0.05
 _SMOOTHING = 0.25
-_MIN_VALUES = 64
+_MIN_VALUES = 32
 """A kind of parameter with fewer values in a part is too noisy to judge by."""
+_MAX_STEP = 3.0
+"""For any one value, as a multiple of the root mean square of its kind."""
 
 
-def foreignness(theirs: Tensor, ours: Tensor, kinds: Tensor) -> float:
-    """At 1 or more, some kind of parameter in their share has too little in common with ours to be the same model."""
-    masks = [mask for kind in kinds.unique() if (mask := kinds == kind).sum() >= _MIN_VALUES]
-    pairs = [(theirs, ours), *((theirs[mask], ours[mask]) for mask in masks)]
-    return max(distance(a.numpy(), b.numpy()) for a, b in pairs) / FOREIGN
+@dataclass(frozen=True)
+class Gap:
+    """Between their share and ours, for each kind of parameter."""
+
+    distances: Tensor
+    """As a share of the smaller side's size."""
+    sizes: Tensor
+    """The root mean square of ours."""
+    judged: Tensor
+    kinds: Tensor
+
+    @classmethod
+    def between(cls, theirs: Tensor, ours: Tensor, kinds: Tensor, count: int) -> "Gap":
+        squares = torch.stack([theirs - ours, theirs, ours]).double().square()
+        apart, their_sums, our_sums = torch.zeros(3, count, dtype=torch.float64).index_add_(1, kinds, squares)
+        values = torch.bincount(kinds, minlength=count)
+        distances = (apart / torch.minimum(their_sums, our_sums).clamp(min=1e-30)).sqrt().clamp(max=1e9)
+        sizes = (our_sums / values.clamp(min=1)).sqrt()
+        return cls(distances.float(), sizes.float(), values >= _MIN_VALUES, kinds)
 
 
-class Leash:
-    """Limits how far one round can pull the weights, to a few times what the median partner usually does."""
+class Screen:
+    """Knows how far this copy usually is from each partner."""
 
     def __init__(self) -> None:
-        self._usual: dict[str, float] = {}
+        self._partners = 0
+        self._usual: dict[str, Tensor] = {}
+        self._odd: set[str] = set()
+
+    @property
+    def is_estranged(self) -> bool:
+        """Most partners' last shares were beyond the fence, so it is this copy that has strayed."""
+        return len(self._odd) >= 2 and 2 * len(self._odd) > self._partners
 
     def keep(self, partners: Collection[str]) -> None:
-        self._usual = {peer: size for peer, size in self._usual.items() if peer in partners}
+        self._partners = len(partners)
+        self._usual = {peer: usual for peer, usual in self._usual.items() if peer in partners}
+        self._odd.intersection_update(partners)
 
-    def limit(self, peer: str, pull: Tensor, ours: Tensor, kinds: Tensor) -> tuple[Tensor, bool]:
-        """The pull, and whether it had to be shortened. Each kind of parameter is measured against its own size."""
-        counts = torch.bincount(kinds).clamp(min=1)
-        scales = (torch.bincount(kinds, ours.square()) / counts).sqrt().clamp(min=1e-12)[kinds]
-        relative = (pull / scales).clamp(-_RADIUS, _RADIUS)
-        size = float(relative.square().mean().sqrt())
-        radius = _RADIUS * median_low(self._usual.values()) if self._usual else size
-        self._usual[peer] = self._usual.get(peer, size) * (1 - _SMOOTHING) + _SMOOTHING * size
-        return relative * scales * (radius / size if size > radius else 1.0), size > radius
+    def excess(self, gap: Gap) -> float:
+        """1 is the fence."""
+        return float((gap.distances * gap.judged / self._fence(gap)).max())
+
+    def learn(self, peer: str, gap: Gap) -> None:
+        (self._odd.add if self.excess(gap) >= 1 else self._odd.discard)(peer)
+        distances = torch.minimum(gap.distances, self._fence(gap))
+        before = self._usual.get(peer, distances)
+        self._usual[peer] = torch.where(distances > 0, before.lerp(distances, _SMOOTHING), before)
+
+    def limit(self, pull: Tensor, gap: Gap) -> Tensor:
+        """So that a share just inside the fence moves the weights no further than an ordinary one might."""
+        kept = (self._bound(gap, _LEASH) / gap.distances.clamp(min=1e-12)).clamp(max=1)
+        most = _MAX_STEP * gap.sizes[gap.kinds]
+        return (pull * kept[gap.kinds]).clamp(-most, most)
+
+    def _fence(self, gap: Gap) -> Tensor:
+        return self._bound(gap, _FENCE) if self._usual else torch.full_like(gap.distances, FOREIGN)
+
+    def _bound(self, gap: Gap, factor: float) -> Tensor:
+        usual = torch.stack(list(self._usual.values()) or [torch.zeros_like(gap.distances)]).median(0).values
+        return (factor * usual.clamp(min=_MIN_USUAL)).clamp(max=FOREIGN)

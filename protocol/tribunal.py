@@ -28,9 +28,9 @@ _SLIGHT = 1.6
 _GROSS = 2.5
 """As multiples of the distance between honest replicas."""
 _MIN_SLIGHT = 0.25
-_MIN_GROSS = 0.7
+_MIN_GROSS = 1.0
 _FIRST_GUESS = 0.5
-_GROSS_LOSS_ERROR = 0.2
+_GROSS_LOSS_ERROR = 0.3
 _WELL_INSIDE = 0.5
 _NEAR_FENCE = 0.9
 _HISTORY = 32
@@ -119,7 +119,7 @@ class Tribunal:
         seen = "unheard"
         # A stage's only node has no peers that its tensors could stand out from.
         has_peers = any(peer != accused for peer in self._roll.training(receipt.stage))
-        if flagged and submit.widespread and has_peers:
+        if flagged and submit.doubtful and has_peers:
             seen = "unsure"
         elif flagged and has_peers and audited not in ("forged", "gross"):
             order = Review(receipt=submit.receipt, tokens_bytes=submit.tokens_bytes)
@@ -141,7 +141,7 @@ class Tribunal:
             record.grave.add(accused, all_at_once if far_out else all_at_once / 2)
             return "lied"
         if seen == "inside":
-            record.minor.add(accuser)
+            record.minor.add(accuser, 0.5)
             return "baseless"
         if audited == "slight" and seen == "outside":
             record.grave.add(accused, 0.25)
@@ -150,7 +150,7 @@ class Tribunal:
         if audited in ("sound", "slight"):
             return "cleared"
         if seen == "outside":
-            record.minor.add(accused)
+            record.minor.add(accused, 0.5 if submit.check == "share" else 1.0)
             return "upheld"
         if audited == "contested" or (submit.is_flag and seen == "unheard"):
             record.disputed.add(accused, 1 if submit.is_flag else all_at_once / 2)

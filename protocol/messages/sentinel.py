@@ -40,8 +40,8 @@ class Submit(Message):
     """How far out it was, where 1 is the fence."""
     tokens_bytes: Count = 0
     """A gradient's payload comes after its microbatch's token ids, which take this much."""
-    widespread: bool = False
-    """Most senders were flagged at once, so it may be the data that changed."""
+    doubtful: bool = False
+    """The accuser does not trust its own check, so only an audit can make anything of it."""
 
     @property
     def is_flag(self) -> bool:

@@ -58,12 +58,13 @@ class Answer(Message):
 
 
 class Share(Message):
-    """The payload is the sender's values of the part, in the earlier of the two sides' epochs."""
+    """The payload is the sender's values of the part, in the basis of `epoch`: the earlier of the two sides'."""
 
     kind: Literal["share"] = "share"
     round: Count
     part: Count
     weight: Measure
+    epoch: Count = 0
     seal: Seal = b""
 
 

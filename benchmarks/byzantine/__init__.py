@@ -1,0 +1,1 @@
+"""Attacks on a swarm, and how well SENTINEL stands up to them."""

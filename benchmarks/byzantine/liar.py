@@ -1,0 +1,115 @@
+"""Turning an honest `Replica` into a liar. It signs its lies properly, and is otherwise as good as any node."""
+
+import random
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from benchmarks.byzantine.lies import LIES, Forger
+from protocol.codec import decode, encode, encoded_bytes
+from protocol.framing import Frame, Lane
+from protocol.manifest import Manifest
+from protocol.messages.sentinel import Submit
+from protocol.messages.training import Share
+from protocol.receipts import Exhibit, Terms
+from protocol.references import Side
+from protocol.replica import Replica
+from protocol.shards import Tokens
+from protocol.trainer import Pass
+
+Target = Literal["activations", "gradients", "averages", "accusations", "loss", "tokens"]
+
+
+@dataclass(frozen=True)
+class Attack:
+    target: Target
+    lie: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.target}_{self.lie}"
+
+    def suits(self, stage: int, stages: int) -> bool:
+        first, last = stage == 0, stage == stages - 1
+        return {"activations": not last, "gradients": not first, "loss": last, "tokens": first}.get(self.target, True)
+
+
+ATTACKS = [
+    *(Attack("activations", lie) for lie in LIES),
+    *(Attack("gradients", lie) for lie in LIES),
+    Attack("averages", "negated"),
+    Attack("averages", "shrunk"),
+    Attack("accusations", "false"),
+    Attack("loss", "halved"),
+    Attack("tokens", "reversed"),
+]
+
+
+class Liar:
+    """It watches from the start, and lies once it has an `attack`."""
+
+    def __init__(self, manifest: Manifest, replica: Replica, seed: int) -> None:
+        self.attack: Attack | None = None
+        self.share = 1.0
+        """Of its chances to lie, those that it takes."""
+        self._codec, self._replica, self._random = manifest.averaging.codec, replica, random.Random(seed)
+        self._activations, self._gradients = (Forger(manifest.microbatches_per_step, seed + i) for i in range(2))
+        trainer, pipeline, guard = replica.trainer, replica.pipeline, replica.guard
+        self._forward, self._backward = trainer.forward, trainer.backward
+        self._feed, self._take_frames = pipeline.feed, replica.take_frames
+        vars(trainer).update(forward=self.forward, backward=self.backward)
+        vars(pipeline).update(feed=self.feed)
+        vars(replica).update(take_frames=self.take_frames)
+        if guard is not None:
+            self._admit = guard.admit
+            vars(guard).update(admit=self.admit)
+
+    def forward(self, z: Tensor | None, tokens: Tokens) -> Pass:
+        honest = self._forward(z, tokens)
+        output = honest.output.detach()
+        if self._replica.is_last:
+            sent = output / 2 if self._lies_about("loss") else output
+        else:
+            sent = self._forge("activations", self._activations, output, z)
+        # Its own backward pass goes through the honest graph.
+        return honest if sent is output else replace(honest, output=honest.output - output + sent)
+
+    def backward(self, forward: Pass, output_gradient: Tensor | None) -> Tensor | None:
+        honest = self._backward(forward, output_gradient)
+        return None if honest is None else self._forge("gradients", self._gradients, honest, output_gradient)
+
+    def feed(self, sample: int, tokens: Tokens, *, train: bool = True) -> None:
+        self._feed(sample, tokens[:, ::-1].copy() if train and self._lies_about("tokens") else tokens, train=train)
+
+    def admit(self, side: Side, exhibit: Exhibit, tensor: Tensor, tokens: Tokens) -> bool:
+        admitted, guard = self._admit(side, exhibit, tensor, tokens), self._replica.guard
+        if admitted and guard is not None and self._lies_about("accusations"):
+            ids = tokens.tobytes() if side == "outgoing" else b""
+            submit = Submit(receipt=exhibit.signed, check="covariance", excess=500.0, tokens_bytes=len(ids))
+            guard.submissions.append(Frame(submit, ids + exhibit.payload))
+        return admitted
+
+    def take_frames(self) -> list[tuple[Lane, str, Frame]]:
+        return [(lane, peer, self._poison(peer, frame)) for lane, peer, frame in self._take_frames()]
+
+    def _lies_about(self, target: Target) -> bool:
+        return self.attack is not None and self.attack.target == target and self._random.random() < self.share
+
+    def _forge(self, target: Target, forger: Forger, honest: Tensor, received: Tensor | None) -> Tensor:
+        forger.see(honest)
+        if self.attack is None or not self._lies_about(target):
+            return honest
+        return LIES[self.attack.lie](forger, honest, received)
+
+    def _poison(self, peer: str, frame: Frame) -> Frame:
+        share, guard = frame.message, self._replica.guard
+        if not isinstance(share, Share) or self.attack is None or not self._lies_about("averages"):
+            return frame
+        values = decode(self._codec, frame.payload, 1, len(frame.payload) // encoded_bytes(self._codec, 1, 1))
+        payload = encode(self._codec, torch.mul(values, -1 if self.attack.lie == "negated" else 0.6))
+        if guard is not None:
+            terms = Terms(kind="share", number=share.part, epoch=share.epoch, value=share.weight)
+            share = share.model_copy(update={"seal": guard.notary.seal(peer, terms, payload)})
+        return Frame(share, payload)
