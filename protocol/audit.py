@@ -9,7 +9,7 @@ from torch import Tensor
 from protocol.errors import BadFrame
 from protocol.framing import Frame
 from protocol.guard import text_of
-from protocol.likeness import distance, sample
+from protocol.likeness import distance, mismatch, sample
 from protocol.messages.sentinel import SKETCH_VALUES, Audit, Case, Opinion, Review
 from protocol.payloads import Payloads
 from protocol.receipts import Exhibit, Notary, Receipt, basis_of, digest, open_receipt
@@ -130,7 +130,7 @@ def _recompute(
             loss_error = distance(np.array([receipt.terms.value + 1]), np.array([float(loss) + 1]))
     return Opinion(
         finding="measured",
-        distance=distance(claimed.numpy(), ours.numpy()),
+        distance=mismatch(claimed.numpy(), ours.numpy()),
         loss_error=loss_error,
         sketch=sample(ours.numpy(), order.seed, SKETCH_VALUES).tobytes(),
         inputs=tuple(exhibit.signed for _, exhibit in inputs),

@@ -17,9 +17,8 @@ from protocol.references import Side, monitored_sides, reference_size
 from protocol.rotation import Turn
 from protocol.shards import Tokens
 from protocol.snapshot import Floats
-from protocol.violations import Violations
+from protocol.violations import FRAME_HALF_LIFE, SHARE_HALF_LIFE, Violations
 
-_HALF_LIFE_STEPS = 25
 _RECENT_TENSORS = 64
 _SHIFT_STREAK = 6
 _GRACE_TENSORS = 12
@@ -55,22 +54,24 @@ class Guard:
         self.submissions: list[Frame] = []
         self.checked = self.refused = 0
         self._config, self._stage, self._random = manifest.sentinel, stage, random.Random(seed)
-        self._violations = Violations(_HALF_LIFE_STEPS)
+        self._violations = Violations(FRAME_HALF_LIFE)
         """Our own count too: one for each of our flags that the other replicas found baseless."""
+        self._bad_shares, self._per_step = Violations(SHARE_HALF_LIFE), manifest.microbatches_per_step
         self._watches = {
             side: _Watch(Monitor(manifest, side, state, self._random.getrandbits(63)))
             for side, state in zip(sides, self.references.reshape(len(sides), size), strict=True)
         }
 
     def avoids(self, peer: str) -> bool:
-        return self._violations.of(peer) > self._config.violations - 1
+        return self._violations.of(peer) + self._bad_shares.of(peer) > self._config.violations - 1
 
     def blame(self, peer: str) -> None:
         """For what cannot be shown to anyone else. It only makes this node avoid the peer."""
         self._violations.add(peer)
 
     def stepped(self) -> None:
-        self._violations.forgive(1)
+        self._violations.forgive(self._per_step)
+        self._bad_shares.forgive(1)
 
     def rotate(self, turn: Turn) -> None:
         for side, watch in self._watches.items():
@@ -90,6 +91,7 @@ class Guard:
         suspect = self.avoids(peer) and any(not self.avoids(other) for other in set(watch.senders))
         excused = watch.grace > 0 and not suspect and (reading.excess < FAR_OUT or len(set(watch.senders)) > 1)
         if reading.excess >= 1 and not excused:
+            self._violations.add(peer)
             # A gradient's payload has no token ids, and a witness needs them.
             flag = self._flag(exhibit, reading.check, reading.excess, tokens.tobytes() if side == "outgoing" else b"")
             if violations < 0.5 and reading.excess < 2:
@@ -112,14 +114,15 @@ class Guard:
         return True
 
     def flag_share(self, exhibit: Exhibit, excess: float) -> None:
+        self._bad_shares.add(exhibit.signed.signer)
         self.submissions.append(Frame(*self._flag(exhibit, "share", excess, b"")))
 
     def ruled(self, submit: Submit, verdict: Verdict) -> None:
         peer = submit.receipt.signer
         if verdict == "baseless":
             self._violations.add(self.notary.peer_id)
-        if verdict in ("lied", "disputed") and submit.check == "sample":
-            self._violations.add(peer, self._config.violations / 2)
+        if verdict == "lied" or (verdict == "disputed" and submit.check == "sample"):
+            self._violations.add(peer, self._config.violations / 2 - submit.is_flag)
         elif verdict in ("cleared", "baseless") and submit.is_flag and submit.check != "share" and not submit.doubtful:
             self._violations.add(peer, -1)
             kind = Receipt.unpack(submit.receipt.body).terms.kind
@@ -138,7 +141,6 @@ class Guard:
 
     def _flag(self, exhibit: Exhibit, check: Check, excess: float, ids: bytes) -> tuple[Submit, bytes]:
         self.refused += 1
-        self._violations.add(exhibit.signed.signer)
         excess, doubtful = min(excess, 1e12), self._violations.of(self.notary.peer_id) > _MAX_BASELESS
         submit = Submit(receipt=exhibit.signed, check=check, excess=excess, tokens_bytes=len(ids), doubtful=doubtful)
         return submit, ids + exhibit.payload

@@ -17,6 +17,13 @@ def distance(a: Values, b: Values) -> float:
     return float(min(np.linalg.norm(a - b) / (min(np.linalg.norm(a), np.linalg.norm(b)) + 1e-30), 1e9))
 
 
+def mismatch(a: Values, b: Values) -> float:
+    """The distance between their directions, which is 1.41 if they are unrelated, or 1 for each factor of 3 in size."""
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    size_a, size_b = np.linalg.norm(a) + 1e-30, np.linalg.norm(b) + 1e-30
+    return float(max(np.linalg.norm(a / size_a - b / size_b), abs(np.log(size_a / size_b)) / np.log(3)))
+
+
 def sample(values: Values, seed: int, count: int) -> NDArray[np.float32]:
     # NumPy promises that a bit generator's raw stream never changes between versions.
     return values.reshape(-1)[np.random.PCG64(seed).random_raw(count) % values.size].astype("<f4")

@@ -16,23 +16,26 @@ from protocol.blacklist import Action
 from protocol.errors import BadFrame
 from protocol.framing import Frame
 from protocol.identity import Signed
-from protocol.likeness import distance
+from protocol.likeness import mismatch
 from protocol.manifest import SentinelConfig
 from protocol.messages.sentinel import FAR_OUT, SKETCH_VALUES, Audit, Opinion, Review, Submit, Verdict
-from protocol.receipts import Receipt
-from protocol.violations import Violations
+from protocol.receipts import FRESH_S, Receipt
+from protocol.violations import FRAME_HALF_LIFE, SHARE_HALF_LIFE, Violations
 
 PANEL = 7
 
 _SLIGHT = 1.6
-_GROSS = 2.5
-"""As multiples of the distance between honest replicas."""
+"""As a multiple of the distance between honest replicas."""
+_GROSS = 0.5
+"""Beyond that distance."""
 _MIN_SLIGHT = 0.25
 _MIN_GROSS = 1.0
-_FIRST_GUESS = 0.5
+_FIRST_GUESS = 0.7
+_MAX_USUAL = 1.0
 _GROSS_LOSS_ERROR = 0.3
 _WELL_INSIDE = 0.5
 _NEAR_FENCE = 0.9
+_WELL_OUTSIDE = 1.5
 _HISTORY = 32
 _REMEMBERED = 4096
 
@@ -50,20 +53,22 @@ class Roll(Protocol):
 class Dossier:
     """What stands against each peer. The coordinator stores it."""
 
-    minor: Violations = field(default_factory=lambda: Violations(25))
-    grave: Violations = field(default_factory=lambda: Violations(400))
-    disputed: Violations = field(default_factory=lambda: Violations(100))
-    withheld: Violations = field(default_factory=lambda: Violations(100))
+    minor: Violations = field(default_factory=lambda: Violations(FRAME_HALF_LIFE))
+    grave: Violations = field(default_factory=lambda: Violations(10 * FRAME_HALF_LIFE))
+    disputed: Violations = field(default_factory=lambda: Violations(3 * FRAME_HALF_LIFE))
+    withheld: Violations = field(default_factory=lambda: Violations(10 * FRAME_HALF_LIFE))
+    shares: Violations = field(default_factory=lambda: Violations(SHARE_HALF_LIFE))
 
     def of(self, peer: str) -> float:
-        return self.minor.of(peer) + self.grave.of(peer)
+        return self.minor.of(peer) + self.grave.of(peer) + self.shares.of(peer)
 
     def is_disputed(self, peer: str, config: SentinelConfig) -> bool:
         return self.disputed.of(peer) > config.violations - 1
 
-    def forgive(self, steps: float) -> None:
+    def forgive(self, steps: float, microbatches_per_step: int) -> None:
+        """For the steps that the average node has taken."""
         for violations in vars(self).values():
-            violations.forgive(steps)
+            violations.forgive(steps if violations is self.shares else steps * microbatches_per_step)
 
     def clear(self, peer: str) -> None:
         for violations in vars(self).values():
@@ -81,6 +86,7 @@ class Finding:
     """The frames that an odd but honest one was computed from. The lie may be among them."""
 
 
+_Case = tuple[str, str, bytes, int, bool]
 Orders = list[tuple[str, Frame]]
 Hearing = Generator[Orders, Sequence[Opinion | None], Finding]
 
@@ -90,7 +96,7 @@ class Tribunal:
         self.record = record
         self._config, self._roll, self._random = config, roll, random.Random(seed)
         self._honest: defaultdict[tuple[int, str], deque[float]] = defaultdict(lambda: deque(maxlen=_HISTORY))
-        self._heard: OrderedDict[tuple[str, bytes, bool], None] = OrderedDict()
+        self._heard: OrderedDict[_Case, None] = OrderedDict()
         self._withheld_from: defaultdict[str, set[str]] = defaultdict(set)
 
     def sentence(self, peer: str) -> tuple[Action, str] | None:
@@ -111,11 +117,12 @@ class Tribunal:
     def hear(self, accuser: str, submit: Submit, receipt: Receipt, payload: bytes) -> Hearing:
         """The caller has checked the receipt, and that it is recent and was addressed to the accuser."""
         accused, flagged, finding = submit.receipt.signer, submit.is_flag, Finding()
-        if not self._is_new((accused, receipt.payload + receipt.terms.text, flagged)):
+        terms = receipt.terms
+        if not self._is_new((accused, terms.kind, terms.text or receipt.payload, receipt.time // FRESH_S, flagged)):
             return finding
         audited = "unheard"
         if self._config.audits and receipt.terms.kind != "share":
-            audited = yield from self._audit(submit.receipt, receipt, finding)
+            audited = yield from self._audit(submit, receipt, finding)
         seen = "unheard"
         # A stage's only node has no peers that its tensors could stand out from.
         has_peers = any(peer != accused for peer in self._roll.training(receipt.stage))
@@ -149,8 +156,11 @@ class Tribunal:
             return "lied"
         if audited in ("sound", "slight"):
             return "cleared"
+        if seen == "outside" and submit.check == "share":
+            record.shares.add(accused, 0.5)
+            return "upheld"
         if seen == "outside":
-            record.minor.add(accused, 0.5 if submit.check == "share" else 1.0)
+            record.minor.add(accused)
             return "upheld"
         if audited == "contested" or (submit.is_flag and seen == "unheard"):
             record.disputed.add(accused, 1 if submit.is_flag else all_at_once / 2)
@@ -158,9 +168,10 @@ class Tribunal:
         return "withheld" if audited == "withheld" else "cleared" if submit.is_flag else "unheard"
 
     def _audit(
-        self, signed: Signed, receipt: Receipt, finding: Finding
+        self, submit: Submit, receipt: Receipt, finding: Finding
     ) -> Generator[Orders, Sequence[Opinion | None], str]:
-        """One replica recomputes the frame. Only if that casts doubt on it do the others."""
+        """One replica recomputes the frame. Only if there is doubt about it do the others."""
+        signed, is_odd = submit.receipt, submit.excess >= _WELL_OUTSIDE and not submit.doubtful
         panel, history = self._panel(receipt.stage, signed.signer), self._honest[receipt.stage, receipt.terms.kind]
         order = Frame(Audit(receipt=signed, seed=self._random.getrandbits(63)))
         usual = median(history) if len(history) >= 3 else None
@@ -169,31 +180,34 @@ class Tribunal:
             for juror, opinion in zip(jurors, opinions, strict=True):
                 if opinion is not None:
                     finding.auditors[juror] = self._checked(opinion)
-            near = max(_MIN_SLIGHT, 0 if usual is None else _SLIGHT * usual)
-            if finding.auditors and all(_is_within(opinion, near) for opinion in finding.auditors.values()):
+            near = max(_MIN_SLIGHT, 0 if usual is None else min(_SLIGHT * usual, _GROSS + usual))
+            if (
+                finding.auditors
+                and not is_odd
+                and all(_is_within(opinion, near) for opinion in finding.auditors.values())
+            ):
                 break
         if not finding.auditors:
             return "unheard"
         measured = [opinion for opinion in finding.auditors.values() if opinion.finding == "measured"]
         spread = _spread(measured)
         honest = max(spread or 0.0, usual or 0.0) or _FIRST_GUESS
-        slight, finding.tolerance = max(_MIN_SLIGHT, _SLIGHT * honest), max(_MIN_GROSS, _GROSS * honest)
+        slight, finding.tolerance = max(_MIN_SLIGHT, _SLIGHT * honest), max(_MIN_GROSS, _GROSS + honest)
         tests: dict[str, Callable[[Opinion], bool]] = {
             "forged": lambda opinion: opinion.finding == "forged",
             "withheld": lambda opinion: opinion.finding == "withheld",
             "gross": lambda opinion: not _is_within(opinion, finding.tolerance or 0.0),
             "slight": lambda opinion: not _is_within(opinion, slight),
         }
+        if spread is not None or measured:
+            history.append(min(measured[0].distance if spread is None else spread, _MAX_USUAL))
         for outcome, test in tests.items():
             if _carries(map(test, finding.auditors.values()), 2):
-                if spread is not None:
-                    history.append(spread)
                 return outcome
         if 2 * sum(map(tests["withheld"], finding.auditors.values())) > len(finding.auditors):
             return "unheard"
         if 2 * sum(map(tests["gross"], finding.auditors.values())) > len(finding.auditors):
             return "contested"
-        history.append(median_low(opinion.distance for opinion in measured) if spread is None else spread)
         return "sound"
 
     def _review(
@@ -224,8 +238,8 @@ class Tribunal:
                 return Opinion(finding="forged")
         return opinion
 
-    def _is_new(self, key: tuple[str, bytes, bool]) -> bool:
-        """A refused frame is sent on to other nodes, and must not count once for each."""
+    def _is_new(self, key: _Case) -> bool:
+        """A refused microbatch is tried again through other nodes, and must not count once for each."""
         if key in self._heard:
             return False
         self._heard[key] = None
@@ -256,4 +270,4 @@ def _spread(opinions: Sequence[Opinion]) -> float | None:
     sketches = [sketch for sketch in sketches if np.isfinite(sketch).all()]
     if len(sketches) < 2:
         return None
-    return median_low(sorted(distance(a, b) for b in sketches)[len(sketches) // 2] for a in sketches)
+    return median_low(sorted(mismatch(a, b) for b in sketches)[len(sketches) // 2] for a in sketches)

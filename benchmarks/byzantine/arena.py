@@ -82,7 +82,7 @@ class Arena(Simulator):
         receipt, accused = open_receipt(submit.receipt, run=RUN.peer_id), submit.receipt.signer
         if accused not in self.nodes or (receipt.to not in self.nodes and submit.check != "trace"):
             return
-        self.tribunal.record.forgive(self.steps - self._forgiven_at)
+        self.tribunal.record.forgive(self.steps - self._forgiven_at, self.manifest.microbatches_per_step)
         self._forgiven_at = self.steps
         hearing = self.tribunal.hear(receipt.to, submit, receipt, payload)
         try:

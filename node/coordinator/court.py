@@ -51,7 +51,8 @@ class Court:
         while True:
             await asyncio.sleep(1.0)
             replicas = max(len(self._roster.present()) / state.manifest.stages, 1)
-            state.dossier.forgive(max(state.tokens - tokens, 0) / state.manifest.pipeline.tokens_per_step / replicas)
+            steps = max(state.tokens - tokens, 0) / state.manifest.pipeline.tokens_per_step / replicas
+            state.dossier.forgive(steps, state.manifest.microbatches_per_step)
             tokens = state.tokens
 
     async def _serve(self, link: Link) -> None:

@@ -6,12 +6,13 @@ from contextlib import closing
 
 import pytest
 
+from protocol.blacklist import Blacklist
 from protocol.framing import PREFIX, Frame, Lane
 from protocol.messages.common import Blob, Done, Hello
 from swarm.channels import Channels, LaneRules
 from swarm.link import Refused
 from swarm.network import MAX_STREAMS_PER_PEER
-from tests.support import grant_for, identity, in_loop, ticket_for
+from tests.support import RUN, grant_for, identity, in_loop, ticket_for
 from tests.swarm.peers import eventually, peers
 
 MAX_PAYLOAD = 2**23
@@ -144,3 +145,28 @@ async def test_a_lane_is_closed_to_the_wrong_stage(tmp_path):
         ours.channels.send(b.host.peer_id, Frame(Blob(), b"x"))
         await eventually(lambda: ours.lost)
         assert theirs.payloads == [] and b.traffic.bad_frames == {"wrong_stage": 1}
+
+
+@in_loop
+async def test_a_ban_cuts_open_streams_and_refuses_new_ones_both_ways(tmp_path):
+    async with peers(tmp_path, 0, 0) as (me, liar):
+        ended = asyncio.Event()
+
+        async def listen(link):
+            try:
+                await link.receive()
+            finally:
+                ended.set()
+
+        me.handlers[Lane.AVERAGE] = listen
+        with await liar.open(me.host.peer_id, Lane.AVERAGE) as link:
+            me.bar(RUN.sign(Blacklist(serial=1, peers=(liar.host.peer_id,))))
+            await ended.wait()
+            with pytest.raises(ConnectionError):
+                await link.receive()
+        for caller, called in [(liar, me), (me, liar)]:
+            with pytest.raises(Refused, match="blacklist"):
+                await caller.open(called.host.peer_id, Lane.HELLO)
+        assert not await me.has_ticket(liar.host.peer_id)
+        me.bar(RUN.sign(Blacklist(serial=2, peers=())))
+        assert await me.has_ticket(liar.host.peer_id)

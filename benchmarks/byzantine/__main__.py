@@ -1,0 +1,54 @@
+"""Every attack, alone and mixed, with no defence, with SENTINEL, and with SENTINEL but no audits."""
+
+import pydoc_data.topics
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.byzantine import overhead, real, report
+from benchmarks.byzantine.liar import ATTACKS
+from benchmarks.byzantine.scenarios import LARGE, MIXED, MODEL, Bench
+from benchmarks.command import parser_for, print_figures
+from benchmarks.convergence.trials import Text
+from protocol.presets import configure, parse_settings
+
+PARTS = ("single", "mixed", "clean", "large", "overhead", "real")
+
+
+def main() -> None:
+    parser = parser_for("byzantine", __doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--attacks", nargs="+", choices=[a.name for a in ATTACKS], metavar="NAME", help="default: all")
+    parser.add_argument("--seed", type=int, default=1, help="the detector was tuned with 0, on the default text")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a manifest key")
+    parser.add_argument("--jobs", type=int, default=1, help="attacks to run at once")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    changes, manifest = {"seed": arguments.seed, **parse_settings(arguments.set)}, configure("tiny", MODEL)
+    attacks = [attack for attack in ATTACKS if arguments.attacks is None or attack.name in arguments.attacks]
+    bench = Bench(Text.build(arguments.data, manifest), changes, arguments.jobs)
+    figures: dict[str, float] = {}
+    if "single" in arguments.only:
+        figures |= report.single_attacks(bench, attacks)
+    if "mixed" in arguments.only:
+        figures |= report.mixed_attacks(bench, MIXED, attacks, "mixed")
+    if "clean" in arguments.only:
+        prose = Text.build(arguments.data or [Path(pydoc_data.topics.__file__)], manifest)
+        figures |= report.clean_runs(Bench(prose, changes), later=Text.build([], manifest))
+    if "large" in arguments.only:
+        figures |= report.mixed_attacks(bench, LARGE, attacks, "large")
+    if "overhead" in arguments.only:
+        figures |= overhead.measure(Text.build(arguments.data, configure("small", {})), changes)
+    if "real" in arguments.only:
+        with tempfile.TemporaryDirectory() as root:
+            figures |= real.measure(Path(root), arguments.data)
+    for suffix in ("", "_no_audits"):
+        ratios = [figures.get(f"loss_ratio_{part}{suffix}") for part in ("worst", "mixed", "large")]
+        if known := [ratio for ratio in ratios if ratio is not None]:
+            figures[f"loss_ratio{suffix}"] = max(known)
+    print_figures(figures, as_json=arguments.json)
+
+
+if __name__ == "__main__":
+    main()

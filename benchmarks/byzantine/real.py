@@ -1,0 +1,71 @@
+"""A liar among real daemons: it is flagged, banned and replaced, while the loss keeps falling."""
+
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.byzantine.liar import Attack, Liar
+from benchmarks.cluster import Cluster, Machine
+from node.flags import read_flags
+from protocol.manifest import Manifest
+from protocol.replica import Replica
+
+STAGES, REPLICAS = 2, 3
+
+_ROOT = Path(__file__).parents[2]
+
+
+def lying_machine(after_tokens: int) -> Machine:
+    """The ordinary command line, in a process whose stage negates what it sends once the run has come that far."""
+    setup = f"import sys; sys.path.append({str(_ROOT)!r}); from benchmarks.byzantine.real import corrupt"
+    return Machine(command=(sys.executable, "-P", "-c", f"{setup}; corrupt({after_tokens})"))
+
+
+def corrupt(after_tokens: int) -> None:
+    from node.cli import main
+    from node.worker import daemon
+
+    class LyingReplica(Replica):
+        def __init__(self, manifest: Manifest, *arguments: Any, **options: Any) -> None:
+            super().__init__(manifest, *arguments, **options)
+            self._liar = Liar(manifest, self, seed=0)
+
+        def tick(self, now: float) -> None:
+            if self.trainer.run_tokens >= after_tokens:
+                self._liar.attack = Attack("gradients" if self.is_last else "activations", "negated")
+            super().tick(now)
+
+    vars(daemon).update(Replica=LyingReplica)
+    main()
+
+
+def measure(root: Path, data: Sequence[Path], tokens: int = 400_000) -> dict[str, float]:
+    begins = tokens // 3
+    with Cluster(root, {"stages": STAGES, "tokens": tokens, "eval_s": 0}, data) as cluster:
+        cluster.coordinator("--wait-for", str(STAGES * REPLICAS))
+        for index in range(STAGES * REPLICAS - 1):
+            cluster.worker(invite=cluster.invite(f"honest-{index}", owner=False))
+        liar = cluster.worker(invite=cluster.invite("liar", owner=False), machine=lying_machine(begins))
+        before = cluster.wait(lambda: s if (s := cluster.status()).tokens >= begins else None, "the lies to begin", 900)
+        began_at = time.monotonic()
+        at_ban = cluster.wait(lambda: s if (s := cluster.status()).banned else None, "a ban", 300)
+        seconds, exit_code = time.monotonic() - began_at, liar.process.wait(60)
+        newcomer = cluster.worker(invite=cluster.invite("newcomer", owner=False))
+        end = cluster.wait(lambda: s if (s := cluster.status()).phase == "finished" else None, "the end", 1800)
+        flags = [flag for flag in read_flags(cluster.folder, end.run) if flag.peer == liar.peer_id]
+        replacement = next(peer for peer in end.peers if peer.id == newcomer.peer_id)
+    assert before.loss and end.loss and end.val_loss
+    return {
+        "real_liar_banned": int(liar.peer_id in end.banned),
+        "real_honest_banned": len(set(end.banned + end.quarantined) - {liar.peer_id}),
+        "real_liar_exit_code": exit_code,
+        "real_liar_flags": len(flags),
+        "real_seconds_to_ban": seconds,
+        "real_tokens_to_ban": at_ban.tokens - before.tokens,
+        "real_replacement_tokens": replacement.credited_tokens,
+        "real_loss_before": before.loss,
+        "real_loss_at_end": end.loss,
+        "real_val_loss": end.val_loss,
+    }

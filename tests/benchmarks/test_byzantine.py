@@ -1,0 +1,43 @@
+import pytest
+
+from benchmarks.byzantine.arena import Arena
+from benchmarks.byzantine.liar import ATTACKS, Attack
+from benchmarks.simulator import Conditions
+from tests.support import micro
+
+SMALLEST = {"model__layers": 2, "pipeline__tokens_per_step": 256, "eval_tokens": 512}
+
+
+def arena_with(text, steps, replicas=4, **changes):
+    manifest = micro(tokens=steps * replicas * 256, **SMALLEST | changes)
+    return Arena(manifest, text, Conditions(replicas, averaging_delay_steps=2, rotate_every_steps=10))
+
+
+def test_liars_of_each_kind_are_banned_and_nobody_else(text):
+    arena = arena_with(text, 70, replicas=5)
+    first, last = arena.stages
+    cast = [(first[0], "activations", "noise"), (first[1], "accusations", "false")]
+    cast += [(last[0], "gradients", "negated"), (last[1], "averages", "shrunk")]
+    liars = {arena.recruit(node): Attack(target, lie) for node, target, lie in cast}
+    arena.train_until(35)
+    for liar, attack in liars.items():
+        liar.attack = attack
+    arena.train()
+    assert sorted(ban.attack and ban.attack.name for ban in arena.bans.values()) == sorted(
+        a.name for a in liars.values()
+    )
+
+
+@pytest.mark.parametrize("attack", ATTACKS, ids=lambda attack: attack.name)
+def test_every_attack_changes_what_the_liar_sends(text, attack):
+    def frames(lying):
+        arena, seen = arena_with(text, 2, replicas=2), []
+        node = arena.stages[0 if attack.suits(0, 2) else 1][0]
+        arena.recruit(node).attack = attack if lying else None
+        deliver = arena._deliver
+        arena._deliver = lambda *args: (seen.append(args[-1]), deliver(*args))
+        arena._on_submission = lambda _, frame: seen.append(frame)
+        arena.train()
+        return seen
+
+    assert frames(True) != frames(False)

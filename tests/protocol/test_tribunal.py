@@ -1,0 +1,109 @@
+"""What it takes to convict, with jurors whose opinions are scripted."""
+
+from itertools import count
+
+import numpy as np
+import pytest
+
+from protocol.manifest import SentinelConfig
+from protocol.messages.sentinel import SKETCH_VALUES, Audit, Opinion, Submit
+from protocol.receipts import Receipt, Terms
+from protocol.tribunal import Dossier, Tribunal
+from tests.support import RUN, identity
+
+ACCUSED, ACCUSER = identity("accused"), identity("accuser").peer_id
+SKETCH = np.ones(SKETCH_VALUES, "<f4").tobytes()
+NEAR, FAR = (Opinion(finding="measured", distance=distance, sketch=SKETCH) for distance in (0.1, 2.0))
+INSIDE, OUTSIDE = (Opinion(finding="measured", distance=excess) for excess in (0.2, 3.0))
+WITHHELD = Opinion(finding="withheld")
+
+
+class Bench:
+    """The accused's replicas are auditors, and the accuser's are witnesses."""
+
+    def __init__(self, auditors=(), witnesses=(), *, one_volunteer=False, **config):
+        self.opinions = {f"auditor-{i}": opinion for i, opinion in enumerate(auditors)}
+        self.opinions |= {f"witness-{i}": opinion for i, opinion in enumerate(witnesses)}
+        self.one_volunteer, self.numbers = one_volunteer, count()
+        self.tribunal = Tribunal(SentinelConfig(**config), self, Dossier(), 0)
+
+    def voice(self, peer):
+        return peer.split("-")[0] if self.one_volunteer else peer
+
+    def training(self, stage):
+        role, party = [("auditor", ACCUSED.peer_id), ("witness", ACCUSER)][stage]
+        return [party, *(peer for peer in self.opinions if peer.startswith(role))]
+
+    def has_held(self, peer, stage):
+        return True
+
+    def hear(self, times=1, *, check="size", excess=2.0, doubtful=False, number=None):
+        for _ in range(times):
+            text = (next(self.numbers) if number is None else number).to_bytes(16)
+            terms = Terms(kind="forward", number=0, epoch=0, text=text)
+            receipt = Receipt(run=RUN.peer_id, stage=0, to=ACCUSER, terms=terms, time=0, basis=b"", payload=b"")
+            submit = Submit(receipt=ACCUSED.sign(receipt), check=check, excess=excess, doubtful=doubtful)
+            hearing = self.tribunal.hear(ACCUSER, submit, receipt, b"")
+            try:
+                orders = next(hearing)
+                while True:
+                    assert all(isinstance(o.message, Audit) == p.startswith("auditor") for p, o in orders)
+                    orders = hearing.send([self.opinions[peer] for peer, _ in orders])
+            except StopIteration as end:
+                verdict = end.value.verdict
+        return verdict
+
+    def sentences(self):
+        return [sentence and sentence[0] for sentence in map(self.tribunal.sentence, (ACCUSED.peer_id, ACCUSER))]
+
+
+@pytest.mark.parametrize(
+    ("bench", "verdict", "sentences"),
+    [
+        (Bench([FAR, FAR]), "lied", ["ban", None]),
+        (Bench([FAR, FAR], penalty="quarantine"), "lied", ["quarantine", None]),
+        (Bench([FAR, FAR, NEAR], [INSIDE]), "lied", ["ban", None]),
+        (Bench([NEAR], [OUTSIDE], audits=False), "upheld", ["ban", None]),
+        (Bench([NEAR, NEAR], [INSIDE, INSIDE]), "baseless", [None, "ban"]),
+        (Bench([NEAR, NEAR], [OUTSIDE, OUTSIDE]), "cleared", [None, None]),
+        (Bench([NEAR, NEAR, FAR], [INSIDE]), "cleared", [None, None]),
+        (Bench([FAR]), "disputed", [None, None]),
+        (Bench([FAR, FAR], one_volunteer=True), "disputed", [None, None]),
+        (Bench([], [OUTSIDE, OUTSIDE]), "disputed", [None, None]),
+        (Bench([None, None], [None]), "disputed", [None, None]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_only_a_majority_of_two_or_more_volunteers_convicts(bench, verdict, sentences):
+    assert bench.hear(12) == verdict
+    assert bench.sentences() == sentences
+    assert bench.tribunal.record.is_disputed(ACCUSED.peer_id, SentinelConfig()) == (verdict == "disputed")
+
+
+def test_one_lie_bans_only_if_it_is_far_out():
+    for excess, sentence in [(2.0, None), (100.0, "ban")]:
+        bench = Bench([FAR, FAR])
+        bench.hear(excess=excess)
+        assert bench.sentences()[0] == sentence
+
+
+def test_violations_are_forgiven_and_a_microbatch_counts_once():
+    bench = Bench([NEAR], [OUTSIDE], audits=False)
+    assert bench.hear(20, number=999) == "unheard"
+    for _ in range(20):
+        bench.hear()
+        bench.tribunal.record.forgive(25, 4)
+        assert bench.sentences() == [None, None]
+
+
+def test_a_doubtful_flag_counts_against_nobody_unless_an_audit_bears_it_out():
+    for auditors, sentences in [([NEAR, NEAR], [None, None]), ([FAR, FAR], ["ban", None])]:
+        bench = Bench(auditors, [INSIDE, INSIDE])
+        bench.hear(12, doubtful=True)
+        assert bench.sentences() == sentences
+
+
+def test_work_that_auditors_cannot_fetch_is_never_a_reason_to_ban():
+    bench = Bench([WITHHELD, WITHHELD])
+    assert bench.hear(50, check="sample") == "withheld"
+    assert bench.sentences() == [None, None]
