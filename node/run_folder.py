@@ -23,7 +23,7 @@ from protocol.shards import blob_hash
 
 FIXED_KEYS = re.compile(
     r"format|protocol|seed|stages|custody|model\..*|data\..*"
-    r"|boundary\.(kind|rank|anchor_rank)|optimizer\.kind|pipeline\.microbatch_rows|sentinel\.reserve"
+    r"|boundary\.(kind|rank|anchor_rank|folded)|optimizer\.kind|pipeline\.microbatch_rows|sentinel\.reserve"
 )
 """Weights, sample ids and what volunteers were promised about custody all rest on these."""
 
@@ -36,6 +36,8 @@ class RunSpec:
     changes: Mapping[str, Any]
     data: Sequence[Path] = ()
     field: str = "text"
+    pretrained: str | None = None
+    """A folder or a Hugging Face name."""
 
 
 class RunFolder:
@@ -52,6 +54,7 @@ class RunFolder:
         self.invites = path / "invites"
         self.snapshots = path / "snapshots"
         self.operators = path / "operators"
+        self.pretrained = path / "pretrained"
         self.blacklist = path / "blacklist"
         self.flags = path / "flags"
 
@@ -112,6 +115,14 @@ class RunFolder:
         for key in changes:
             if key == "model.vocab" or (key.startswith("data.") and key != "data.tokenizer"):
                 raise SwarmError(f"{key} follows from the text. Use --data and --tokenizer instead.")
+            if key in ("model.pretrained", "boundary.folded"):
+                raise SwarmError(f"{key} follows from --from and --tokens. Use those instead.")
+        start = None
+        if spec.pretrained is not None:
+            from node.llama.pretrained import Pretrained
+
+            start = Pretrained(spec.pretrained)
+            changes = start.settings(changes)
         draft = configure(spec.preset, changes)
         stability.check(draft)
         # Hidden, so that a data folder around it is read without it.
@@ -122,19 +133,24 @@ class RunFolder:
             corpus = build_corpus(
                 spec.data,
                 staging.blobs,
-                tokenizer=draft.data.tokenizer,
+                tokenizer=draft.data.tokenizer if start is None else str(start.tokenizer_file().absolute()),
                 context=draft.model.context,
                 field=spec.field,
                 progress=progress,
             )
             derived = {"model.vocab": corpus.vocab, **flatten({"data": corpus.data.model_dump()})}
-            manifest = configure(spec.preset, changes | derived)
-            staging.blobs.rename(self.blobs)
+            identity = load_identity(staging.key_file, create=True)
+            if start is None:
+                manifest = configure(spec.preset, changes | derived)
+            else:
+                manifest = configure(spec.preset, changes | start.amend(derived))
+                start.store(staging, identity.peer_id, manifest)
+            for path in list(staging.path.iterdir()):
+                path.rename(self.path / path.name)
         except BaseException:
             shutil.rmtree(self.path if made else staging.path, ignore_errors=True)
             raise
         staging.path.rmdir()
-        load_identity(self.key_file, create=True)
         self.save_manifest(manifest)
         return manifest
 

@@ -26,6 +26,7 @@ def init(
     tokens: options.Tokens = None,
     tokenizer: options.Tokenizer = None,
     field: options.Field = "text",
+    pretrained: options.From = None,
 ) -> None:
     """Create a run: its key, its manifest and its token shards."""
     from rich.console import Console
@@ -34,7 +35,7 @@ def init(
     from node.run_folder import RunFolder, RunSpec
 
     changes = _changes(settings, stages, tokens, tokenizer)
-    _create(RunFolder(run), RunSpec(preset or "tiny", changes, data or (), field))
+    _create(RunFolder(run), RunSpec(_preset(preset, pretrained), changes, data or (), field, pretrained))
     Console(stderr=True).print(render_needs(RunFolder(run).manifest()))
     _say(f"Next: swarm coordinator {shlex.quote(str(run))}")
 
@@ -109,6 +110,7 @@ def local(
     ] = None,
     tokenizer: options.Tokenizer = None,
     field: options.Field = "text",
+    pretrained: options.From = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
@@ -122,10 +124,13 @@ def local(
 
     began = time.monotonic()
     folder = RunFolder(run or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"))
-    spec = RunSpec(preset or "tiny", _changes(settings, stages, tokens, tokenizer), data or (), field)
+    changes = _changes(settings, stages, tokens, tokenizer)
+    spec = RunSpec(_preset(preset, pretrained), changes, data or (), field, pretrained)
     if folder.exists:
         if is_held(folder.path):
             raise SwarmError(f"A coordinator is already running in {folder.path}. Stop it, or use another --dir.")
+        if pretrained is not None and not _began_from(folder, pretrained):
+            raise SwarmError(f"The run in {folder.path} is not from {pretrained}. Drop --from, or use a new --dir.")
         folder.amend(spec.changes, preset)
         _say(f"Resuming the run in {folder.path}" + (", on the text that it began with." if data else "."))
     else:
@@ -144,6 +149,18 @@ def local(
     if status.phase != "finished":
         _say(f"Stopped. To go on: swarm local --dir {shlex.quote(str(folder.path))}")
         raise Exit(130)
+
+
+def _preset(preset: str | None, pretrained: str | None) -> str:
+    if preset is not None and pretrained is not None:
+        raise SwarmError("--preset and --from both choose the model. Give only one.")
+    return preset or "tiny"
+
+
+def _began_from(folder: "RunFolder", pretrained: str) -> bool:
+    from node.llama.files import ModelFiles
+
+    return folder.manifest().model.pretrained == ModelFiles(pretrained).label
 
 
 def _changes(
@@ -170,6 +187,11 @@ def _create(folder: "RunFolder", spec: "RunSpec") -> None:
         f"Created {folder.path}: {size:,} parameters in {manifest.stages} stages, "
         f"{manifest.data.train_tokens:,} tokens of text and {manifest.data.heldout_tokens:,} held out."
     )
+    if manifest.stages > 1 and manifest.rotation.interval_s and not manifest.rotates:
+        _say(
+            f"A {manifest.boundary.kind} boundary does not rotate, so copies of stages from any time fit together. "
+            "Learned boundaries do, and so does a model that is only served (--from with --tokens 0)."
+        )
 
 
 def _say(text: str) -> None:

@@ -23,6 +23,10 @@ Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help
 Stages = Annotated[int | None, Option(metavar="N", help="Pipeline stages.")]
 Tokens = Annotated[int | None, Option(metavar="N", help="The run ends after this many tokens.")]
 Tokenizer = Annotated[str | None, Option(metavar="NAME", help="bytes, or a Hugging Face tokenizer's name or file.")]
+From = Annotated[
+    str | None,
+    Option("--from", metavar="MODEL", help="Start from a Llama-family model: a folder or Hugging Face name."),
+]
 Device = Annotated[str, Option(metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and progress on standard error.")]
 Http = Annotated[

@@ -46,10 +46,11 @@ class Backups:
 
     def age_s(self, stage: int) -> float | None:
         saved_at = self._saved_at[stage]
-        return None if saved_at is None else max(0.0, time.time() - saved_at)
+        return None if saved_at is None or not self.has(stage) else max(0.0, time.time() - saved_at)
 
     def has(self, stage: int) -> bool:
-        return self._saved_at[stage] is not None
+        """Under `sealed` there can only be a pretrained start, and the first step outdates that."""
+        return self._saved_at[stage] is not None and (self.enabled or not self._state.tokens)
 
     async def keep_current(self, network: Network, stage: int, sources: Callable[[int], list[str]]) -> None:
         """The first is taken at once, so that a stage can be restored from the moment it starts."""

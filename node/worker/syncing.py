@@ -93,7 +93,8 @@ class WeightSearch:
         session, own = self._session, self._own
         # After a power cut it may be only moments behind us, with newer weights and the count to take back.
         await until(lambda: session.control.online, _COORDINATOR_PATIENCE_S)
-        backed_up = session.manifest.custody == "owner" and session.control.online
+        as_it_began = bool(session.manifest.model.pretrained) and session.run_tokens == 0
+        backed_up = (session.manifest.custody == "owner" or as_it_began) and session.control.online
         newer_than = own.progress.run_tokens if own is not None and self._would_do(own) else -1
         backup = self._backup = self._backup or self._new_download(newer_than)
         if backed_up and (fetched := await backup.fetch([session.network.run])) is not None:
@@ -120,8 +121,8 @@ class WeightSearch:
     @property
     def _is_untrained(self) -> bool:
         """After a rotation, weights from the seed would not fit the other stages, even if nothing was trained."""
-        control = self._session.control
-        return self._session.run_tokens == 0 and control.online and not control.directive.epoch
+        control, seeded = self._session.control, not self._session.manifest.model.pretrained
+        return seeded and self._session.run_tokens == 0 and control.online and not control.directive.epoch
 
     def _donors(self) -> list[str]:
         members = self._session.members(self._stage)

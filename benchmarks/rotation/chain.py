@@ -1,0 +1,66 @@
+"""A whole model in one piece, as someone who has copied every stage would run it: no pipeline and no codec."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from protocol.compute import CPU, Compute
+from protocol.epochs import epoch_key
+from protocol.manifest import Manifest
+from protocol.model import DecoderStage
+from protocol.rotation import Turn
+from protocol.weights import views
+
+Bridge = Callable[[int, Tensor], Tensor]
+"""From a boundary's number and what is sent across it, to what the next stage is given."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Batches are token ids (rows, context + 1)."""
+
+    manifest: Manifest
+    weights: Sequence[Tensor]
+    """Flat, for each stage."""
+
+    @cached_property
+    def stages(self) -> list[DecoderStage]:
+        return [DecoderStage(self.manifest, stage, CPU.device) for stage in range(self.manifest.stages)]
+
+    def rotated(self, count: int, secret: bytes = b"benchmark") -> "Chain":
+        """Each rotation is drawn afresh and folded into the fp32 weights by itself, as on a node."""
+        manifest, weights = self.manifest, [flat.clone() for flat in self.weights]
+        for epoch in range(1, count + 1):
+            incoming = None
+            for stage, (model, flat) in enumerate(zip(self.stages, weights, strict=True)):
+                # Both sides of a boundary would draw the same matrix, so we draw it once.
+                key = epoch_key(secret, manifest.stages, stage, epoch).model_copy(update={"incoming": None})
+                turn = Turn.from_key(key, manifest.wire_width)
+                if incoming is not None:
+                    turn.transforms["incoming"] = incoming
+                turn.fold(flat, model.params)
+                incoming = turn.transforms.get("outgoing")
+        return Chain(manifest, weights)
+
+    def logits(self, batch: Tensor, bridge: Bridge = lambda _, z: z, compute: Compute = CPU) -> Tensor:
+        z = None
+        with compute.autocast():
+            for stage, (model, flat) in enumerate(zip(self.stages, self.weights, strict=True)):
+                weights = views(flat.to(compute.dtype), model.params)
+                x, anchor = model.boundary.enter(weights, z, batch[:, :-1])
+                x = model.blocks(weights, x)
+                if stage < self.manifest.stages - 1:
+                    z = bridge(stage, model.boundary.leave(weights, x, anchor).float())
+            gain = weights["norm"].float()
+            return F.linear(F.rms_norm(x, gain.shape, gain, self.manifest.model.norm_eps), weights["head"]).float()
+
+    def loss(self, batch: Tensor, bridge: Bridge = lambda _, z: z) -> Tensor:
+        return F.cross_entropy(self.logits(batch, bridge).flatten(0, 1), batch[:, 1:].flatten())
+
+    @torch.no_grad()
+    def mean_loss(self, batches: Sequence[Tensor], bridge: Bridge = lambda _, z: z) -> float:
+        return sum(float(self.loss(batch, bridge)) for batch in batches) / len(batches)
