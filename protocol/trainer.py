@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -18,20 +19,20 @@ from protocol.weights import views
 
 
 @dataclass(frozen=True)
+class _Version:
+    flat: Tensor
+    leaves: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
 class Pass:
     """A forward pass that awaits its gradient. It keeps its version of the weights alive until then."""
 
     step: int
     epoch: int
-    leaves: list[Tensor]
+    version: _Version
     z: Tensor | None
     output: Tensor
-
-
-@dataclass(frozen=True)
-class _Version:
-    flat: Tensor
-    leaves: dict[str, Tensor]
 
 
 class Trainer:
@@ -60,6 +61,8 @@ class Trainer:
         self._gradients = list(views(self.gradient, trained).values())
         self._sides = [side_of(param) for param in model.params]
         self._versions: dict[int, _Version] = {}
+        self._unstashed: WeakValueDictionary[int, _Version] = WeakValueDictionary()
+        """Without stashing: the one version of each epoch, for as long as a pass uses it."""
         self._open: Counter[int] = Counter()
         self._accumulated = 0
 
@@ -70,9 +73,9 @@ class Trainer:
 
     def forward(self, z: Tensor | None, tokens: Tokens) -> Pass:
         config = self._manifest.pipeline
-        leaves = self._version(self._steps_ahead() if config.look_ahead and config.stash else 0).leaves
+        version = self._version(self._steps_ahead() if config.look_ahead and config.stash else 0)
         z = None if z is None else z.detach().to(self.compute.device).requires_grad_()
-        result = Pass(self.optimizer.steps, self.keyring.epoch, list(leaves.values()), z, self._run(leaves, z, tokens))
+        result = Pass(self.optimizer.steps, self.keyring.epoch, version, z, self._run(version.leaves, z, tokens))
         self._open[result.step] += 1
         return result
 
@@ -84,7 +87,7 @@ class Trainer:
         fresh = staleness <= self._staleness
         if output_gradient is not None:
             output_gradient = self.keyring.convert("outgoing", output_gradient, now, then).to(self.compute.device)
-        wanted = (forward.leaves if fresh else []) + ([] if forward.z is None else [forward.z])
+        wanted = (list(forward.version.leaves.values()) if fresh else []) + ([] if forward.z is None else [forward.z])
         gradients = torch.autograd.grad(forward.output, wanted, output_gradient) if wanted else ()
         self.microbatches += 1
         if fresh:
@@ -151,9 +154,12 @@ class Trainer:
     def weights_changed(self) -> None:
         if self._manifest.pipeline.stash:
             self._versions.clear()
-        elif self._versions:
+        for epoch, version in self._unstashed.items():
             # Through `data`, autograd does not notice, so open microbatches go back through the new weights.
-            self._versions[0].flat.data.copy_(self.weights)
+            weights = views(version.flat.data.copy_(self.weights), self.model.params)
+            for name, side in zip(weights, self._sides, strict=True):
+                if side is not None and self.keyring.oldest <= epoch < self.keyring.epoch:
+                    weights[name].copy_(self.keyring.convert(side, weights[name], self.keyring.epoch, epoch))
 
     def _steps_ahead(self) -> int:
         """The steps that will pass before a microbatch started now is back, if all return in order."""
@@ -169,6 +175,8 @@ class Trainer:
                 torch.add(self.weights, self.update, alpha=steps_ahead, out=flat)
             leaves = {name: view.detach().requires_grad_() for name, view in views(flat, self.model.params).items()}
             self._versions[steps_ahead] = _Version(flat, leaves)
+            if not self._manifest.pipeline.stash:
+                self._unstashed[self.keyring.epoch] = self._versions[steps_ahead]
         return self._versions[steps_ahead]
 
     def _run(self, leaves: dict[str, Tensor], z: Tensor | None, tokens: Tokens) -> Tensor:

@@ -76,7 +76,7 @@ class Roster:
     def record(self, peer: str, report: Report) -> bool:
         """Returns whether this is the first report of a new process."""
         record, now = self._state.peers[peer], time.monotonic()
-        restarted = record.incarnation != report.incarnation.hex()
+        restarted, was_away = record.incarnation != report.incarnation.hex(), self.report_of(peer) is None
         if restarted:
             record.incarnation, record.earlier, record.current = report.incarnation.hex(), record.totals, WorkerStats()
         if restarted or peer not in self.contacts:
@@ -88,7 +88,7 @@ class Roster:
         contact.patience.heard(now)
         contact.report, contact.connected = report, not report.gone
         record.current, record.addresses, record.left = report.stats, report.addresses, report.gone
-        if self._state.epoch - record.seen_in > MAX_MISSED_EPOCHS:
+        if was_away and self._state.epoch - record.seen_in > MAX_MISSED_EPOCHS:
             record.present_since = self._state.epoch
         record.seen_in = self._state.epoch
         self._credit(record, report.vouched)

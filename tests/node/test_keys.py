@@ -78,10 +78,12 @@ def test_a_node_that_moved_gets_neither_its_old_stages_keys_nor_its_new_stages_p
 
 
 def test_a_short_absence_is_made_up_for_and_a_long_one_is_not(run):
+    run.report(A, gone=True)
     run.rotate(MAX_MISSED_EPOCHS, present=(B, C))
     run.report(A, "syncing")
     assert len(run.keys(A, 0, 0)) == MAX_MISSED_EPOCHS
 
+    run.report(A, gone=True)
     run.rotate(MAX_MISSED_EPOCHS + 1, present=(B, C))
     run.report(A, "syncing")
     with pytest.raises(Refused, match="too old") as refusal:
@@ -89,7 +91,14 @@ def test_a_short_absence_is_made_up_for_and_a_long_one_is_not(run):
     assert refusal.value.final
 
 
+def test_rotations_faster_than_reports_are_no_absence(run):
+    run.rotate(2 * MAX_MISSED_EPOCHS, present=())
+    run.report(A)
+    assert len(run.keys(A, 0, 0)) == 2 * MAX_MISSED_EPOCHS
+
+
 def test_the_last_copy_is_brought_up_to_date_however_old(run):
+    run.report(A, gone=True)
     run.rotate(MAX_KEYS + 20, present=(B, C))
     run.report(B, gone=True)
     run.report(A, "syncing")

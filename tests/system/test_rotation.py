@@ -2,13 +2,22 @@
 
 import signal
 
+import torch
+
 from node.checkpoints import CheckpointStore
+from node.coordinator.keys import keys_between
 from node.coordinator.roster import MAX_MISSED_EPOCHS
-from tests.support import forked_swarm
+from protocol.epochs import advance, basis_seed
+from protocol.layout import stage_params
+from protocol.messages.control import Origin
+from protocol.replica import Replica
+from protocol.weights import views
+from tests.support import forked_swarm, seat
 
 
 def test_training_goes_on_through_rotations_that_nodes_miss(start_run, forks):
-    cluster = start_run(rotation__interval_s=0.4, checkpoint_s=3600)
+    cluster = start_run(rotation__interval_s=0.25, checkpoint_s=3600)
+    manifest, run = cluster.manifest, cluster.folder.identity()
     cluster.coordinator("--wait-for", "3")
     cluster.workers(3)
     crowded, lonely = sorted(range(2), key=lambda stage: -len(cluster.of_stage(stage)))
@@ -23,6 +32,20 @@ def test_training_goes_on_through_rotations_that_nodes_miss(start_run, forks):
         epoch = wait_for_rotations(1)
         cluster.wait(lambda: cluster.peer(worker).gauges.epoch >= epoch, "it to catch up")
         cluster.wait_for_work(worker)
+
+    def own_store(worker, stage):
+        return CheckpointStore(worker.folder / "runs" / run.peer_id / "checkpoints", run.peer_id, manifest, stage)
+
+    def assert_in_step(snapshot):
+        """Projections learn slowly, so they stay near their first basis, if that is given every rotation."""
+        stage, epoch = snapshot.progress.stage, snapshot.progress.epoch
+        origin = Origin(basis_seed=basis_seed(run.secret_for("rotation"), stage), epoch=0)
+        first = Replica(manifest, stage, seat(0), origin).snapshot(0.0)
+        first = advance(manifest, first, keys_between(run, manifest.stages, stage, 0, epoch))
+        params = stage_params(manifest, stage)
+        (name,) = (param.name for param in params if param.side)
+        ours, theirs = (views(torch.from_numpy(s.tensors["weights"]), params)[name] for s in (snapshot, first))
+        assert epoch > 10 and torch.cosine_similarity(ours.flatten(), theirs.flatten(), 0) > 0.7
 
     wait_for_rotations(10)
     status = cluster.status()
@@ -41,17 +64,24 @@ def test_training_goes_on_through_rotations_that_nodes_miss(start_run, forks):
     assert_catches_up(other)
     assert other.log.count("goes on from 1 of its replicas") == 1, "its checkpoint is too old to be given keys for"
 
-    # The stage's last copy, stopped and resumed, whose checkpoint is then a few epochs old.
     assert forked_swarm(forks, "ban", cluster.folder.path, other.peer_id).returncode == 0
-    assert other.process.wait(60) == 1
-    before, banned_in = cluster.status().loss, wait_for_rotations(0)
-    assert wait_for_rotations(3) > banned_in >= cluster.peer(other).gauges.epoch
+    assert other.process.wait(60) == 3, "so no spare node is left to take the other stage"
 
-    # Both the coordinator's snapshot and this node's checkpoint are from the first epoch.
-    stored = CheckpointStore(cluster.folder.snapshots, status.run, cluster.manifest, lonely).load()
-    assert stored.snapshot.progress.epoch < banned_in - MAX_MISSED_EPOCHS
+    # As it stops it hands the stage over, so both its checkpoint and the snapshot are from that epoch.
     assert only.stop() == 0
     only.start()
+    for source in ("this node's checkpoint", "the coordinator's snapshot"):
+        assert_catches_up(only)
+        wait_for_rotations(2)
+        only.kill()
+        if "snapshot" in source:
+            own_store(only, lonely).delete()
+        times = only.log.count(source)
+        only.start()
+        cluster.wait_for_log(only, source, times + 1)
     assert_catches_up(only)
-    assert cluster.status().loss < before + 0.1
-    assert keeper.process.poll() is None
+
+    assert only.stop() == 0
+    assert keeper.stop() == 0
+    for worker, stage in ((keeper, crowded), (other, crowded), (only, lonely)):
+        assert_in_step(own_store(worker, stage).load().snapshot)
