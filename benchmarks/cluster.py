@@ -110,12 +110,12 @@ class Daemon:
 
 class Cluster:
     def __init__(
-        self, root: Path, changes: Mapping[str, object], data: Sequence[Path] = (), *, forks: ForkServer | None = None
+        self, root: Path, changes: Mapping[str, object], data: Sequence[Path] = (), *, forks: ForkServer | None = None, pretrained: str | None = None
     ) -> None:
         """With `forks`, daemons skip their imports, so their start-up time and memory are not a volunteer's."""
         self._forks = forks
         self.root, self.folder = root, RunFolder(root / "run")
-        self.manifest = self.folder.create(RunSpec("tiny", changes, data))
+        self.manifest = self.folder.create(RunSpec("tiny", changes, data, pretrained=pretrained))
         self.daemons: list[Daemon] = []
 
     def __enter__(self) -> Self:

@@ -15,8 +15,12 @@ from protocol.model import DecoderStage
 from protocol.rotation import Turn
 from protocol.weights import views
 
-Bridge = Callable[[int, Tensor], Tensor]
-"""From a boundary's number and what is sent across it, to what the next stage is given."""
+Bridge = Callable[[int, Tensor, Tensor], Tensor]
+"""From a boundary's number, what is sent across it and the tokens of that, to what the next stage is given."""
+
+
+def _direct(boundary: int, z: Tensor, tokens: Tensor) -> Tensor:
+    return z
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Chain:
                 incoming = turn.transforms.get("outgoing")
         return Chain(manifest, weights)
 
-    def logits(self, batch: Tensor, bridge: Bridge = lambda _, z: z, compute: Compute = CPU) -> Tensor:
+    def logits(self, batch: Tensor, bridge: Bridge = _direct, compute: Compute = CPU) -> Tensor:
         z = None
         with compute.autocast():
             for stage, (model, flat) in enumerate(zip(self.stages, self.weights, strict=True)):
@@ -54,13 +58,12 @@ class Chain:
                 x, anchor = model.boundary.enter(weights, z, batch[:, :-1])
                 x = model.blocks(weights, x)
                 if stage < self.manifest.stages - 1:
-                    z = bridge(stage, model.boundary.leave(weights, x, anchor).float())
-            gain = weights["norm"].float()
-            return F.linear(F.rms_norm(x, gain.shape, gain, self.manifest.model.norm_eps), weights["head"]).float()
+                    z = bridge(stage, model.boundary.leave(weights, x, anchor).float(), batch[:, :-1])
+            return model.logits(weights, x).float()
 
-    def loss(self, batch: Tensor, bridge: Bridge = lambda _, z: z) -> Tensor:
+    def loss(self, batch: Tensor, bridge: Bridge = _direct) -> Tensor:
         return F.cross_entropy(self.logits(batch, bridge).flatten(0, 1), batch[:, 1:].flatten())
 
     @torch.no_grad()
-    def mean_loss(self, batches: Sequence[Tensor], bridge: Bridge = lambda _, z: z) -> float:
+    def mean_loss(self, batches: Sequence[Tensor], bridge: Bridge = _direct) -> float:
         return sum(float(self.loss(batch, bridge)) for batch in batches) / len(batches)

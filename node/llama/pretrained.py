@@ -61,7 +61,8 @@ class Pretrained:
             if context > longest:
                 raise SwarmError(f"{name} attends over at most {longest:,} tokens. Lower model.context.")
             settings.setdefault("pipeline.tokens_per_step", _MICROBATCHES_PER_STEP * rows * context)
-        settings["boundary.folded"] = settings["tokens"] == 0 and settings.get("stages") != 1
+        can_rotate = settings.get("stages") != 1 and settings.get("rotation.interval_s") != 0
+        settings["boundary.folded"] = settings["tokens"] == 0 and can_rotate
         return settings | self._config.settings() | {"model.pretrained": self._files.label}
 
     def amend(self, derived: Mapping[str, Any]) -> dict[str, Any]:

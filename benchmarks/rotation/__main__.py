@@ -1,0 +1,64 @@
+"""What rotation costs in accuracy, loss, time, bytes and memory, and what it takes to undo it."""
+
+import sys
+from argparse import Namespace
+
+import torch
+
+from benchmarks.command import parser_for, print_figures
+from benchmarks.convergence.trials import Text
+from benchmarks.rotation import daemons, drift, training
+from benchmarks.rotation.stitching import Theft
+from protocol.errors import SwarmError
+from protocol.presets import configure, parse_settings
+
+PARTS = ("training", "drift", "stitching", "pretrained", "overhead", "serving")
+_SETTINGS = {"stages": 4, "eval_tokens": 16_384}
+
+
+def simulated(arguments: Namespace) -> dict[str, float]:
+    settings, parts = _SETTINGS | parse_settings(arguments.set), arguments.only
+    manifest = configure("tiny", settings)
+    text = Text.build(arguments.data, manifest)
+    loss, moments = training.train_rotating(text, manifest)
+    model, heldout, figures = moments[-1].chain, drift.heldout(text, manifest), {}
+    if "training" in parts:
+        still = training.train_still(text, manifest)
+        figures |= {"loss_still": still, "loss_rotating": loss, "loss_change": loss / still - 1}
+        figures["exact_loss_difference"] = training.exact_difference(text, settings)
+    if "drift" in parts:
+        figures |= drift.compare(model, model.rotated(arguments.rotations), heldout)
+    if "stitching" in parts:
+        theft = Theft(text, moments, heldout)
+        figures |= theft.plain() | theft.by_aligning() | theft.against_centring() | theft.by_training()
+    return figures
+
+
+def measure(arguments: Namespace) -> dict[str, float]:
+    figures = simulated(arguments) if {"training", "drift", "stitching"} & set(arguments.only) else {}
+    if "pretrained" in arguments.only:
+        figures |= drift.measure_pretrained(arguments.model, arguments.data, arguments.rotations)
+    if "overhead" in arguments.only:
+        figures |= daemons.measure_training(arguments.data, arguments.seconds)
+    if "serving" in arguments.only:
+        figures |= daemons.measure_serving(arguments.model, arguments.data, arguments.seconds)
+    return figures
+
+
+def main() -> None:
+    parser = parser_for("rotation", __doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run (default: all)")
+    parser.add_argument("--rotations", type=int, default=10_000, help="before drift is measured (default: 10000)")
+    parser.add_argument("--seconds", type=float, default=60, help="for which each real swarm is timed (default: 60)")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change the simulated run")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    try:
+        print_figures(measure(arguments), as_json=arguments.json)
+    except SwarmError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()
