@@ -1,0 +1,48 @@
+"""Taking a run's model away."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from node.cli import options
+from protocol.errors import SwarmError
+
+
+def export(
+    run: options.Run,
+    out: Annotated[Path, Argument(metavar="OUT", help="A new or empty folder.", show_default=False)],
+    snapshots: Annotated[bool, Option("--snapshots", help="Use the owner's last snapshots, and take no new ones.")] = False,
+) -> None:
+    """Write the model as safetensors, with its config and tokenizer."""
+    from node.files import is_held
+    from node.live import Live
+    from node.logs import start_logging
+    from node.offline import load_model, manifest_in_force
+    from node.run_folder import RunFolder
+
+    folder = RunFolder(run)
+    if manifest_in_force(folder).custody == "sealed":
+        raise SwarmError(
+            f"The run in {run} has sealed custody: nobody may hold the whole model, and the coordinator never receives "
+            "its weights. It cannot be exported. Use it through the swarm, with `swarm generate` and `swarm eval`."
+        )
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise SwarmError(f"{out} is not an empty folder. Give the model a folder of its own.")
+    start_logging()
+    if is_held(run) and not snapshots:
+        _say("Taking new snapshots of the running swarm.")
+        Live(folder, _say).refresh_snapshots()
+    stored = load_model(folder)
+    from node.export.writing import write_export
+
+    write_export(folder, stored, out)
+    loader = "transformers, as a Llama" if stored.manifest.boundary.kind == "dense" else "node.export.load"
+    _say(f"Exported {out}, as it was after {stored.run_tokens:,} tokens. Load it with {loader}.")
+
+
+def _say(text: str) -> None:
+    from protocol.record import printable
+
+    print(printable(text), file=sys.stderr)

@@ -1,0 +1,5 @@
+"""A run's model as a folder that stands alone. `load` is the one public Python name."""
+
+from node.export.reading import load
+
+__all__ = ["load"]
