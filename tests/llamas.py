@@ -41,3 +41,9 @@ def load_llama(folder):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+def write_text(folder):
+    file = folder / "text.txt"
+    file.write_text("".join(f"{number} and {number} make {2 * number}.\n" for number in range(3000)))
+    return file

@@ -1,0 +1,61 @@
+"""Models that go into real daemons, and come out of them."""
+
+import numpy as np
+import pytest
+import torch
+
+from node.at_rest import AtRest
+from node.cli.exporting import export
+from node.export import load
+from node.live import Live
+from node.offline import load_model
+from protocol.messages.serving import Generate, Sampling
+from tests.llamas import IDS, load_llama, make_llama, write_text
+from tests.system.conftest import PACE, WatchedCluster
+
+
+def test_a_pretrained_model_is_served_rotating_and_can_be_trained_on(tmp_path, forks):
+    llama, prompt = make_llama(tmp_path / "llama", eos_token_id=None), IDS[0, :8].tolist()
+
+    def run_from(name, changes):
+        (tmp_path / name).mkdir()
+        text = [write_text(tmp_path)]
+        return WatchedCluster(tmp_path / name, changes, text, forks=forks, pretrained=str(tmp_path / "llama"))
+
+    with run_from("served", {"stages": 3, "tokens": 0, "custody": "sealed", "rotation.interval_s": 0.5}) as cluster:
+        cluster.coordinator()
+        workers = [cluster.worker() for _ in range(3)]
+        cluster.wait(lambda: all((p := cluster.peer(w)) and p.gauges.epoch > 1 for w in workers), "rotations")
+        live = Live(cluster.folder)
+        assert np.abs(live.logits(IDS[0].tolist()) - llama(IDS).logits[0].numpy()).max() < 1e-4
+        ours = live.generate(Generate(max_tokens=40, sampling=Sampling(temperature=0.0), seed=0), prompt)
+        assert prompt + list(ours) == llama.generate(IDS[:, :8], max_new_tokens=40, do_sample=False)[0].tolist()
+
+    with run_from("trained", {"tokens": 4096, "optimizer.lr": 0.002}) as cluster:
+        before = AtRest(cluster.folder, load_model(cluster.folder), "cpu").evaluate().loss
+        cluster.coordinator()
+        [cluster.worker() for _ in range(2)]
+        assert cluster.wait_for_end().val_loss < before - 0.3
+        export(cluster.folder.path, tmp_path / "out", snapshots=True)
+    ours, theirs = (model.model.layers[3].mlp.up_proj.weight for model in (load_llama(tmp_path / "out"), llama))
+    assert 0 < (ours - theirs).norm() < 0.2 * theirs.norm()
+
+
+def test_an_export_is_as_good_as_the_running_swarm_and_then_equal_to_it(start_run, tmp_path):
+    cluster = start_run(tokens=60_000, serve=True, rotation__interval_s=0.5, checkpoint_s=3600, eval_tokens=2048)
+    cluster.coordinator()
+    [cluster.worker(*PACE) for _ in range(2)]
+    live = Live(cluster.folder)
+
+    cluster.wait(lambda: cluster.status().tokens > 40_000, "most of the run")
+    earlier = live.evaluate().loss
+    export(cluster.folder.path, tmp_path / "running")
+    later, stored = live.evaluate().loss, load_model(cluster.folder)
+    loss = AtRest(cluster.folder, stored, "cpu").evaluate().loss
+    assert 0.99 * min(earlier, later) < loss < 1.01 * max(earlier, later)
+    assert torch.equal(load(tmp_path / "running").weights[0], torch.from_numpy(stored.weights[0]))
+
+    cluster.wait(lambda: cluster.status().phase == "serving", "the end of training")
+    export(cluster.folder.path, tmp_path / "finished")
+    logits = load(tmp_path / "finished")(IDS[:, :32])[0].detach().numpy()
+    assert logits == pytest.approx(live.logits(IDS[0, :32].tolist()), abs=1e-4)
