@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.forks import Fork, ForkServer
 from node.invites import IssuedInvite, issue_invite
-from node.run_folder import RunFolder, RunSpec
+from node.run_folder import RunFolder, RunSpec, Start
 from node.status import PeerStatus, Status, read_status
 from node.stored import load_identity
 from swarm.child import tethered
@@ -110,12 +110,18 @@ class Daemon:
 
 class Cluster:
     def __init__(
-        self, root: Path, changes: Mapping[str, object], data: Sequence[Path] = (), *, forks: ForkServer | None = None, pretrained: str | None = None
+        self,
+        root: Path,
+        changes: Mapping[str, object],
+        data: Sequence[Path] = (),
+        *,
+        forks: ForkServer | None = None,
+        start: Start | None = None,
     ) -> None:
         """With `forks`, daemons skip their imports, so their start-up time and memory are not a volunteer's."""
         self._forks = forks
         self.root, self.folder = root, RunFolder(root / "run")
-        self.manifest = self.folder.create(RunSpec("tiny", changes, data, pretrained=pretrained))
+        self.manifest = self.folder.create(RunSpec("tiny", changes, data, start=start))
         self.daemons: list[Daemon] = []
 
     def __enter__(self) -> Self:

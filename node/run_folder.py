@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import tomli_w
 
@@ -28,6 +28,18 @@ FIXED_KEYS = re.compile(
 """Weights, sample ids and what volunteers were promised about custody all rest on these."""
 
 
+class Start(Protocol):
+    """A model that a run begins from, in place of its seed."""
+
+    def settings(self, changes: Mapping[str, Any]) -> dict[str, Any]: ...
+
+    def tokenizer_file(self) -> Path: ...
+
+    def amend(self, derived: Mapping[str, Any]) -> dict[str, Any]: ...
+
+    def store(self, folder: "RunFolder", run: str, manifest: Manifest) -> None: ...
+
+
 @dataclass(frozen=True)
 class RunSpec:
     """What `swarm init` was asked for."""
@@ -36,8 +48,7 @@ class RunSpec:
     changes: Mapping[str, Any]
     data: Sequence[Path] = ()
     field: str = "text"
-    pretrained: str | None = None
-    """A folder or a Hugging Face name."""
+    start: Start | None = None
 
 
 class RunFolder:
@@ -117,11 +128,7 @@ class RunFolder:
                 raise SwarmError(f"{key} follows from the text. Use --data and --tokenizer instead.")
             if key in ("model.pretrained", "boundary.folded"):
                 raise SwarmError(f"{key} follows from --from and --tokens. Use those instead.")
-        start = None
-        if spec.pretrained is not None:
-            from node.llama.pretrained import Pretrained
-
-            start = Pretrained(spec.pretrained)
+        if (start := spec.start) is not None:
             changes = start.settings(changes)
         draft = configure(spec.preset, changes)
         stability.check(draft)

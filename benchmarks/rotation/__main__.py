@@ -21,7 +21,8 @@ def simulated(arguments: Namespace) -> dict[str, float]:
     manifest = configure("tiny", settings)
     text = Text.build(arguments.data, manifest)
     loss, moments = training.train_rotating(text, manifest)
-    model, heldout, figures = moments[-1].chain, drift.heldout(text, manifest), {}
+    model, heldout = moments[-1].chain, drift.heldout(text, manifest)
+    figures: dict[str, float] = {}
     if "training" in parts:
         still = training.train_still(text, manifest)
         figures |= {"loss_still": still, "loss_rotating": loss, "loss_change": loss / still - 1}

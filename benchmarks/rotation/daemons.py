@@ -17,6 +17,7 @@ import torch
 
 from benchmarks.cluster import Cluster
 from node.live import Live
+from node.llama.pretrained import Pretrained
 from node.prompts import Vocabulary
 from protocol.manifest import RotationConfig
 from protocol.messages.serving import Generate, Sampling
@@ -70,7 +71,7 @@ def measure_serving(name: str, data: Sequence[Path], seconds: float) -> dict[str
     figures: dict[str, float] = {}
 
     def cost(interval_s: float) -> _Cost:
-        with _swarm({"tokens": 0, "stages": 3, "rotation.interval_s": interval_s}, data, name) as cluster:
+        with _swarm({"tokens": 0, "stages": 3, "rotation.interval_s": interval_s}, data, Pretrained(name)) as cluster:
             cluster.wait(lambda: cluster.status().phase == "serving", "the run to serve", timeout_s=900)
             live, count = Live(cluster.folder), 0
             prompt = Vocabulary.of(cluster.folder, cluster.manifest).encode(_PROMPT)
@@ -98,10 +99,10 @@ def measure_serving(name: str, data: Sequence[Path], seconds: float) -> dict[str
 
 
 @contextmanager
-def _swarm(changes: Mapping[str, object], data: Sequence[Path], pretrained: str | None = None) -> Iterator[Cluster]:
+def _swarm(changes: Mapping[str, object], data: Sequence[Path], start: Pretrained | None = None) -> Iterator[Cluster]:
     with (
         tempfile.TemporaryDirectory() as scratch,
-        Cluster(Path(scratch), {**_QUIET, **changes}, data, pretrained=pretrained) as cluster,
+        Cluster(Path(scratch), {**_QUIET, **changes}, data, start=start) as cluster,
     ):
         cluster.coordinator()
         for _ in range(cluster.manifest.stages):

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from node.cli import delegating, hosting, operating, policing, using, volunteering
+from node.cli import delegating, exporting, hosting, operating, policing, using, volunteering
 from protocol.errors import SwarmError
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ for command in (
     policing.unban,
     using.eval,
     using.generate,
+    exporting.export,
     operating.probe,
     operating.health,
 ):

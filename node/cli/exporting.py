@@ -13,7 +13,9 @@ from protocol.errors import SwarmError
 def export(
     run: options.Run,
     out: Annotated[Path, Argument(metavar="OUT", help="A new or empty folder.", show_default=False)],
-    snapshots: Annotated[bool, Option("--snapshots", help="Use the owner's last snapshots, and take no new ones.")] = False,
+    snapshots: Annotated[
+        bool, Option("--snapshots", help="Use the owner's last snapshots, and take no new ones.")
+    ] = False,
 ) -> None:
     """Write the model as safetensors, with its config and tokenizer."""
     from node.files import is_held

@@ -14,7 +14,7 @@ from node.cli import options
 from protocol.errors import SwarmError
 
 if TYPE_CHECKING:
-    from node.run_folder import RunFolder, RunSpec
+    from node.run_folder import RunFolder, RunSpec, Start
 
 
 def init(
@@ -35,7 +35,7 @@ def init(
     from node.run_folder import RunFolder, RunSpec
 
     changes = _changes(settings, stages, tokens, tokenizer)
-    _create(RunFolder(run), RunSpec(_preset(preset, pretrained), changes, data or (), field, pretrained))
+    _create(RunFolder(run), RunSpec(_preset(preset, pretrained), changes, data or (), field, _start(pretrained)))
     Console(stderr=True).print(render_needs(RunFolder(run).manifest()))
     _say(f"Next: swarm coordinator {shlex.quote(str(run))}")
 
@@ -125,16 +125,15 @@ def local(
     began = time.monotonic()
     folder = RunFolder(run or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"))
     changes = _changes(settings, stages, tokens, tokenizer)
-    spec = RunSpec(_preset(preset, pretrained), changes, data or (), field, pretrained)
     if folder.exists:
         if is_held(folder.path):
             raise SwarmError(f"A coordinator is already running in {folder.path}. Stop it, or use another --dir.")
         if pretrained is not None and not _began_from(folder, pretrained):
             raise SwarmError(f"The run in {folder.path} is not from {pretrained}. Drop --from, or use a new --dir.")
-        folder.amend(spec.changes, preset)
+        folder.amend(changes, preset)
         _say(f"Resuming the run in {folder.path}" + (", on the text that it began with." if data else "."))
     else:
-        _create(folder, spec)
+        _create(folder, RunSpec(_preset(preset, pretrained), changes, data or (), field, _start(pretrained)))
     count = folder.manifest().stages
     workers = count * replicas if replicas else len(list(folder.path.glob("workers/*"))) or 2 * count
     console = Console(stderr=True)
@@ -155,6 +154,14 @@ def _preset(preset: str | None, pretrained: str | None) -> str:
     if preset is not None and pretrained is not None:
         raise SwarmError("--preset and --from both choose the model. Give only one.")
     return preset or "tiny"
+
+
+def _start(pretrained: str | None) -> "Start | None":
+    if pretrained is None:
+        return None
+    from node.llama.pretrained import Pretrained
+
+    return Pretrained(pretrained)
 
 
 def _began_from(folder: "RunFolder", pretrained: str) -> bool:

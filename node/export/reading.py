@@ -30,8 +30,7 @@ class Model(nn.Module):
         self.context = manifest.model.context
         self._stages = [DecoderStage(manifest, stage, device) for stage in range(manifest.stages)]
         self.weights = nn.ParameterList(
-            torch.cat([tensors[param.name].flatten() for param in stage.params]).to(device)
-            for stage in self._stages
+            torch.cat([tensors[param.name].flatten() for param in stage.params]).to(device) for stage in self._stages
         )
         for stage in self._stages:
             if isinstance(stage.boundary, Subspace):
@@ -69,11 +68,14 @@ def load(folder: str | os.PathLike[str], device: str | torch.device = "cpu") -> 
     except (KeyError, TypeError, ValidationError) as error:
         problem = first_problem(error) if isinstance(error, ValidationError) else "a section is missing"
         raise SwarmError(f"{config_file} is damaged ({problem}). Export the run again.") from None
+    shapes = {param.name: param.shape for stage in range(manifest.stages) for param in stage_params(manifest, stage)}
+    if manifest.boundary.kind == "subspace":
+        model = manifest.model
+        shapes |= {"basis": (model.width, manifest.boundary.rank), "table": (model.vocab, model.width)}
     try:
         tensors = load_file(weights_file)
-        fits = all(tensors[p.name].shape == p.shape for s in range(manifest.stages) for p in stage_params(manifest, s))
-    except (SafetensorError, KeyError):
-        fits = False
-    if not fits:
+    except SafetensorError:
+        tensors = {}
+    if {name: tuple(tensor.shape) for name, tensor in tensors.items()} != shapes:
         raise SwarmError(f"{weights_file} is damaged, or belongs to another config.json. Export the run again.")
     return Model(manifest, tensors, torch.device(device))

@@ -12,6 +12,7 @@ from node.cli.exporting import export
 from node.cli.hosting import init
 from node.coordinator.keys import keys_between
 from node.export import load
+from node.llama.pretrained import Pretrained
 from node.run_folder import RunFolder, RunSpec
 from protocol.epochs import advance
 from protocol.errors import SwarmError
@@ -42,7 +43,12 @@ def stopped_run(tmp_path, changes):
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"boundary.anchor_rank": 8}, {"boundary.kind": "subspace"}, {"boundary.kind": "dense", "model.rope_stretch": 4.0, "model.rope_short": 7.5, "model.rope_long": 30.5}],
+    [
+        {},
+        {"boundary.anchor_rank": 8},
+        {"boundary.kind": "subspace"},
+        {"boundary.kind": "dense", "model.rope_stretch": 4.0, "model.rope_short": 7.5, "model.rope_long": 30.5},
+    ],
     ids=["learned", "factored", "subspace", "dense"],
 )
 def test_the_documented_lines_give_the_runs_logits(tmp_path, monkeypatch, changes):
@@ -63,7 +69,9 @@ def test_the_documented_lines_give_the_runs_logits(tmp_path, monkeypatch, change
 def test_a_pretrained_model_comes_out_as_it_went_in(tmp_path, tokens):
     llama, folder = make_llama(tmp_path / "llama"), RunFolder(tmp_path / "run")
     changes = {"stages": 4, "tokens": tokens}
-    manifest = folder.create(RunSpec("tiny", changes, [write_text(tmp_path)], pretrained=str(tmp_path / "llama")))
+    manifest = folder.create(
+        RunSpec("tiny", changes, [write_text(tmp_path)], start=Pretrained(str(tmp_path / "llama")))
+    )
     for stage in range(4) if manifest.rotates else ():
         stored = CheckpointStore(folder.snapshots, folder.identity().peer_id, manifest, stage).load()
         store(folder, stored.snapshot, stage)

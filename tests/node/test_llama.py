@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from node.llama.config import parse_config
+from node.llama.pretrained import Pretrained
 from node.offline import load_model
 from node.run_folder import RunFolder, RunSpec
 from protocol.epochs import epoch_key
@@ -29,7 +30,7 @@ LLAMA3 = {
 
 def start(tmp_path, **changes):
     folder, changes = RunFolder(tmp_path / "run"), {"stages": 3} | {k.replace("__", "."): v for k, v in changes.items()}
-    folder.create(RunSpec("tiny", changes, [write_text(tmp_path)], pretrained=str(tmp_path / "llama")))
+    folder.create(RunSpec("tiny", changes, [write_text(tmp_path)], start=Pretrained(str(tmp_path / "llama"))))
     return folder
 
 

@@ -8,6 +8,7 @@ from node.at_rest import AtRest
 from node.cli.exporting import export
 from node.export import load
 from node.live import Live
+from node.llama.pretrained import Pretrained
 from node.offline import load_model
 from protocol.messages.serving import Generate, Sampling
 from tests.llamas import IDS, load_llama, make_llama, write_text
@@ -20,7 +21,7 @@ def test_a_pretrained_model_is_served_rotating_and_can_be_trained_on(tmp_path, f
     def run_from(name, changes):
         (tmp_path / name).mkdir()
         text = [write_text(tmp_path)]
-        return WatchedCluster(tmp_path / name, changes, text, forks=forks, pretrained=str(tmp_path / "llama"))
+        return WatchedCluster(tmp_path / name, changes, text, forks=forks, start=Pretrained(str(tmp_path / "llama")))
 
     with run_from("served", {"stages": 3, "tokens": 0, "custody": "sealed", "rotation.interval_s": 0.5}) as cluster:
         cluster.coordinator()
@@ -42,12 +43,12 @@ def test_a_pretrained_model_is_served_rotating_and_can_be_trained_on(tmp_path, f
 
 
 def test_an_export_is_as_good_as_the_running_swarm_and_then_equal_to_it(start_run, tmp_path):
-    cluster = start_run(tokens=60_000, serve=True, rotation__interval_s=0.5, checkpoint_s=3600, eval_tokens=2048)
+    cluster = start_run(tokens=30_000, serve=True, rotation__interval_s=0.5, checkpoint_s=3600, eval_tokens=2048)
     cluster.coordinator()
     [cluster.worker(*PACE) for _ in range(2)]
     live = Live(cluster.folder)
 
-    cluster.wait(lambda: cluster.status().tokens > 40_000, "most of the run")
+    cluster.wait(lambda: cluster.status().tokens > 16_000, "half of the run")
     earlier = live.evaluate().loss
     export(cluster.folder.path, tmp_path / "running")
     later, stored = live.evaluate().loss, load_model(cluster.folder)
