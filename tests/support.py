@@ -4,15 +4,18 @@ import functools
 import hashlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 
 import pytest
+import typer
 import uvloop
 
 from benchmarks.cluster import ENVIRONMENT, SWARM
+from node.cli import app
 from protocol.compute import CPU
 from protocol.credentials import CLAIM_TTL_S, Claim, Grant, Member, Ticket
 from protocol.identity import Identity
@@ -95,6 +98,18 @@ def require(missing):
         pytest.fail(missing)
     if missing:
         pytest.skip(missing)
+
+
+def require_programs(*names):
+    require(", ".join(f"{name} is not installed" for name in names if not shutil.which(name)))
+
+
+def parse_command(arguments):
+    """What a command would be called with. It raises if the command line would refuse these words."""
+    command, (name, *rest) = typer.main.get_command(app), arguments
+    while hasattr(command := command.commands[name], "commands"):
+        name, *rest = rest
+    return command.make_context(name, rest).params
 
 
 def patched(setup):

@@ -39,7 +39,7 @@ class Progress:
         while True:
             now = time.monotonic()
             outlook = self._look(now)
-            self._judge(outlook, now)
+            self.judge(outlook, now)
             step = (outlook.state, outlook.stage, outlook.phase, outlook.download_share > 0)
             if self._show is not None:
                 self._show(outlook)
@@ -48,7 +48,7 @@ class Progress:
                 log.info("%s", outlook.line(), extra={"progress": asdict(outlook)})
             await asyncio.sleep(_LOOK_S)
 
-    def _judge(self, outlook: Outlook, now: float) -> None:
+    def judge(self, outlook: Outlook, now: float) -> None:
         idle = outlook.state == "training" and outlook.coordinator_online and outlook.phase in IDLE_PHASES
         self.watchdog.observe((outlook.tokens, outlook.download_share), outlook.line(), excused=idle, now=now)
 

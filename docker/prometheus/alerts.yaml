@@ -1,0 +1,74 @@
+groups:
+  - name: swarm
+    rules:
+      - alert: SwarmCoordinatorDown
+        expr: up{job="swarm"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The coordinator does not answer. Unless the run is finished, start it within the manifest's outage_s.
+
+      - alert: SwarmStageEmpty
+        expr: swarm_stage_replicas == 0 unless on (instance) swarm_phase{phase=~"waiting|finished"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Stage {{ $labels.stage }} has no node, so the run is paused. `swarm status` says what would help.
+
+      - alert: SwarmSingleReplica
+        expr: swarm_stage_replicas == 1 unless on (instance) swarm_phase{phase=~"waiting|finished"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Stage {{ $labels.stage }} has one node, which nobody can audit or replace. Invite another.
+
+      - alert: SwarmRunStalled
+        expr: increase(swarm_tokens_total[5m]) == 0 and on (instance) swarm_phase{phase="training"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Every stage has a node, but no token is being trained. `swarm status` shows what each waits for.
+
+      - alert: SwarmLossSpike
+        expr: avg_over_time(swarm_loss[2m]) > 1.2 * quantile_over_time(0.5, swarm_loss[1h] offset 2m)
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The loss is over 20% above its median of the last hour. Look at `swarm flags` and at replica drift.
+
+      # Honest nodes are flagged now and then, so one flag is no cause for alarm.
+      - alert: SwarmPeerFlagged
+        expr: swarm_peer_violations >= on (instance) group_left () swarm_violation_limit / 2 or swarm_peer_disputed == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Peer {{ $labels.peer }} keeps being flagged. Look at `swarm flags`.
+
+      # A ban can follow the first flag within one scrape, and the peer's own series then end.
+      - alert: SwarmPeerShutOut
+        expr: delta(swarm_peers{state=~"banned|quarantined"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A peer has been {{ $labels.state }}. `swarm flags` shows who, and why.
+
+      - alert: SwarmCheckpointStale
+        expr: |
+          (
+            swarm_stage_replicas > 0
+            unless on (instance, stage)
+            swarm_peer_checkpoint_age_seconds < on (instance) group_left () 3 * swarm_checkpoint_interval_seconds
+          )
+          and on (instance) swarm_phase{phase="training"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No node of stage {{ $labels.stage }} has a recent checkpoint. Their disks may be full.
+
+      - alert: SwarmSnapshotStale
+        expr: |
+          swarm_stage_snapshot_age_seconds > on (instance) group_left () 3 * swarm_checkpoint_interval_seconds
+          and on (instance) swarm_phase{phase="training"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The owner's snapshot of stage {{ $labels.stage }} is old. Check the coordinator's disk and log.
