@@ -78,9 +78,9 @@ class Replica:
     def epoch(self) -> int:
         return self.trainer.keyring.epoch
 
-    def rotate(self, key: EpochKey, now: float) -> None:
+    def rotate(self, key: EpochKey | Turn, now: float) -> None:
         """Between two pieces of work, and whatever is open. Nothing is drained, and nothing is lost."""
-        turn = Turn.from_key(key, self._manifest.wire_width)
+        turn = key if isinstance(key, Turn) else Turn.from_key(key, self._manifest.wire_width)
         self.trainer.rotate(turn, now)
         self.pipeline.rotate(turn)
         self.averager.rotate(turn)

@@ -12,6 +12,7 @@ from node.worker.session import Reconnect, Session
 from protocol.epochs import advance
 from protocol.messages.control import AskKeys, EpochKey, Keys
 from protocol.replica import Replica
+from protocol.rotation import Turn
 from protocol.snapshot import Snapshot
 from swarm.link import LINK_ERRORS, Refused
 
@@ -38,7 +39,8 @@ async def follow_rotations(session: Session, stage: int, engine: Engine, on_turn
             await asyncio.sleep(_RETRY_S)
             continue
         for key in keys:
-            await engine.call(partial(_turn, key))
+            # For a wide dense model, drawing the transforms takes far longer than folding them in.
+            await engine.call(partial(_turn, await asyncio.to_thread(Turn.from_key, key, session.manifest.wire_width)))
             epoch = key.epoch
 
 
@@ -65,5 +67,5 @@ async def _ask(session: Session, stage: int, epoch: int) -> tuple[EpochKey, ...]
     return keys
 
 
-def _turn(key: EpochKey, replica: Replica) -> None:
-    replica.rotate(key, time.monotonic())
+def _turn(turn: Turn, replica: Replica) -> None:
+    replica.rotate(turn, time.monotonic())

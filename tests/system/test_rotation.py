@@ -2,17 +2,42 @@
 
 import signal
 
+import pytest
 import torch
 
 from node.checkpoints import CheckpointStore
 from node.coordinator.keys import keys_between
 from node.coordinator.roster import MAX_MISSED_EPOCHS
+from node.invites import CoordinatorAddresses
+from node.stored import load, load_identity
 from protocol.epochs import advance, basis_seed
+from protocol.framing import Lane
 from protocol.layout import stage_params
-from protocol.messages.control import Origin
+from protocol.messages.control import AskKeys, Keys, Origin
 from protocol.replica import Replica
 from protocol.weights import views
-from tests.support import forked_swarm, seat
+from swarm.addresses import Address
+from swarm.host import HostConfig
+from swarm.link import Refused
+from swarm.network import Network
+from swarm.relay import start_peer
+from swarm.traffic import Traffic
+from tests.support import forked_swarm, grant_for, in_loop, seat, ticket_for
+
+
+@in_loop
+async def ask_for_keys(cluster, worker, stage):
+    """As a node would that ignores its ban, with papers that have not expired."""
+    run, who = cluster.folder.identity(), load_identity(worker.folder / "identity.key")
+    async with start_peer(HostConfig(worker.folder / "identity.key", Address("ip4", "127.0.0.1", 0))) as host:
+        network = Network(host, run.peer_id, Traffic())
+        network.ticket, network.grant = ticket_for(who, run=run), grant_for(who, stage, run=run)
+        network.remember(run.peer_id, load(CoordinatorAddresses, cluster.folder.addresses_file).addresses)
+        try:
+            with await network.open(run.peer_id, Lane.CONTROL) as link:
+                await link.ask(AskKeys(stage=stage, after=cluster.status().rotations - 1), Keys)
+        finally:
+            await network.close()
 
 
 def test_training_goes_on_through_rotations_that_nodes_miss(start_run, forks):
@@ -66,6 +91,8 @@ def test_training_goes_on_through_rotations_that_nodes_miss(start_run, forks):
 
     assert forked_swarm(forks, "ban", cluster.folder.path, other.peer_id).returncode == 0
     assert other.process.wait(60) == 3, "so no spare node is left to take the other stage"
+    with pytest.raises(Refused, match="banned"):
+        ask_for_keys(cluster, other, crowded)
 
     # As it stops it hands the stage over, so both its checkpoint and the snapshot are from that epoch.
     assert only.stop() == 0
