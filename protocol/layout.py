@@ -114,7 +114,7 @@ def memory_bytes(manifest: Manifest, stage: int) -> int:
     weights = sum(map(param_memory_bytes, stage_params(manifest, stage)))
     per_token = len(layers_of(manifest, stage)) * (22 * model.width + 8 * model.hidden_width)
     if stage == manifest.stages - 1:
-        return weights + manifest.microbatch_tokens * (per_token + 14 * model.vocab)
+        return weights + manifest.microbatch_tokens * per_token + _logits_bytes(manifest)
     return weights + manifest.window_of(stage) * manifest.microbatch_tokens * per_token
 
 
@@ -123,8 +123,18 @@ def frozen_memory_bytes(manifest: Manifest, stage: int) -> int:
     model = manifest.model
     weights = 6 * sum(param.size for param in stage_params(manifest, stage))
     cache = 8 * len(layers_of(manifest, stage)) * model.context * model.kv_heads * model.head_width
-    per_token = 22 * model.width + 8 * model.hidden_width + (10 * model.vocab if stage == manifest.stages - 1 else 0)
-    return weights + MAX_SESSIONS * cache + manifest.microbatch_tokens * per_token
+    per_token = 22 * model.width + 8 * model.hidden_width
+    logits = _logits_bytes(manifest) if stage == manifest.stages - 1 else 0
+    return weights + MAX_SESSIONS * cache + manifest.microbatch_tokens * per_token + logits
+
+
+def head_chunk_tokens(model: ModelConfig) -> int:
+    """The tokens whose logits exist at once: about 64 MB of them, and enough to keep a GPU busy."""
+    return max(256, 2**24 // model.vocab)
+
+
+def _logits_bytes(manifest: Manifest) -> int:
+    return 14 * manifest.model.vocab * min(manifest.microbatch_tokens, head_chunk_tokens(manifest.model))
 
 
 def _fan_in_std(fan_in: int) -> float:

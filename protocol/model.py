@@ -9,7 +9,8 @@ from torch import Tensor
 
 from protocol.boundary import make_boundary, skipped
 from protocol.cache import Cache
-from protocol.layout import Param, layers_of, stage_params
+from protocol.head import head_loss
+from protocol.layout import Param, head_chunk_tokens, layers_of, stage_params
 from protocol.manifest import Manifest, ModelConfig
 from protocol.weights import Weights
 
@@ -65,7 +66,8 @@ class DecoderStage:
         x = self.blocks(weights, x)
         if not self._last:
             return self.boundary.leave(weights, x, anchor)
-        return F.cross_entropy(self.logits(weights, x).flatten(0, 1).float(), tokens[:, 1:].flatten())
+        x = self._norm(x, weights["norm"]).flatten(0, 1)
+        return head_loss(x, weights["head"], tokens[:, 1:].flatten(), head_chunk_tokens(self._model))
 
     def extend(self, weights: Weights, z: Tensor | None, tokens: Tensor, cache: Cache) -> Tensor:
         x, anchor = self.boundary.enter(weights, z, tokens)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from protocol.compute import CPU, Compute
+from protocol.head import head_loss
 from protocol.layout import layers_of, stage_cost, stage_params
 from protocol.model import DecoderStage, attend
 from protocol.presets import configure
@@ -144,3 +145,20 @@ def test_the_cut_counts_the_head():
     costs = [stage_cost(manifest, stage) for stage in range(manifest.stages)]
     assert len(layers_of(manifest, 3)) < len(layers_of(manifest, 0))
     assert max(costs) < 1.3 * min(costs)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
+def test_the_loss_in_chunks_is_the_loss_of_the_whole(dtype, tolerance):
+    generator, targets = torch.Generator().manual_seed(0), TOKENS.flatten()
+    x = torch.randn(len(targets), 16, generator=generator, requires_grad=True)
+    head = (torch.randn(256, 16, generator=generator) / 4).to(dtype).requires_grad_()
+    with Compute(CPU.device, dtype).autocast():
+        whole, chunked = (head_loss(x, head, targets, size) for size in (len(targets), 25))
+        audited = head_loss(x, head.detach(), targets, 25)
+        with torch.no_grad():
+            evaluated = head_loss(x, head, targets, 25)
+    assert [chunked.item(), evaluated.item()] == pytest.approx([whole.item()] * 2, rel=1e-6)
+    expected = torch.autograd.grad(3 * whole, [x, head])
+    found = *torch.autograd.grad(3 * chunked, [x, head]), *torch.autograd.grad(3 * audited, x)
+    for ours, theirs in zip(found, [*expected, expected[0]], strict=True):
+        assert (ours - theirs).norm() < tolerance * theirs.norm()
