@@ -65,7 +65,7 @@ def for_terminal(text: str) -> str:
 def _stated_ends(folder: RunFolder) -> list[int]:
     """Those that a pretrained model names for itself. A chat model ends a turn with a token of its own."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        stated = json.loads((folder.path / "pretrained" / "generation_config.json").read_bytes())["eos_token_id"]
+        stated = json.loads((folder.pretrained / "generation_config.json").read_bytes())["eos_token_id"]
         return [
             end for end in (stated if isinstance(stated, list) else [stated]) if type(end) is int and 0 <= end < 2**32
         ][:64]

@@ -65,7 +65,7 @@ class Backups:
     async def keep_frozen(self, network: Network, stage: int, sources: Callable[[int], list[str]]) -> None:
         """Frozen weights are fetched once. Their snapshot is then rotated here, so that a restore is never long."""
         turned_in = self._state.epoch
-        while self.enabled:
+        while self.enabled or self.has(stage):
             if not self.has(stage) and (peers := sources(stage)):
                 await asyncio.sleep(0 if await self.take(network, stage, peers) else _RETRY_S)
             elif self._state.epoch >= turned_in + _MAX_FROZEN_LAG:

@@ -68,8 +68,8 @@ class Conductor:
         if not state.manifest.serves:
             # We have just started, and the nodes need time to come and hear of the end.
             expected = [p for p, r in state.peers.items() if r.ticket_expires > time.time() and not r.left]
-            await until(lambda: all(peer in self._roster.contacts for peer in expected), 3 * _FAREWELL_S)
             state.phase = "finished"
+            await until(lambda: all(state.peers[peer].left for peer in expected), 3 * _FAREWELL_S)
             return
         async with alongside(
             *(self._backups.keep_frozen(self._network, s, self._roster.training) for s in self._stages)

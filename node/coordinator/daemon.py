@@ -171,6 +171,9 @@ def _load_state(folder: RunFolder) -> RunState:
     if state is None:
         return RunState(manifest=manifest)
     check_change(state.manifest, manifest)
+    if state.tokens and not manifest.tokens:
+        # What has been trained must still be drained and merged, as at any other budget.
+        manifest = manifest.model_copy(update={"tokens": state.tokens, "serve": True})
     state.manifest = manifest
     if state.phase in ("draining", "serving", "finished") and state.tokens < manifest.tokens:
         state.phase = "waiting"

@@ -110,7 +110,7 @@ class Joining:
         back = asyncio.Event()
         session.control.on_reconnect.append(back.set)
         while True:
-            if session.control.directive.manifest != blob_hash(self._manifest.body):
+            if session.control.directive.manifest != blob_hash(self._manifest.body) and not session.run_is_over:
                 raise Reconnect("The run's manifest has changed")
             members = {member.peer: member.claim.addresses for member in session.directory.members()}
             peers = {peer: members[peer] for peer in nearest(session.identity.peer_id, members, _REMEMBERED_PEERS)}

@@ -41,7 +41,8 @@ class WeightSearch:
 
     @property
     def size_bytes(self) -> int:
-        return 4 * sum(self._blueprint.sizes.values())
+        sizes = self._blueprint.sizes
+        return 4 * (sizes["weights"] if self._frozen else sum(sizes.values()))
 
     async def find(self) -> Snapshot | Origin:
         session = self._session

@@ -59,6 +59,7 @@ class Tenure:
         handlers = {Lane.STATE: self._donor.serve, Lane.ORDER: self._obey, Lane.AUDIT: self._hearings.show_case}
         handlers[Lane.SERVE] = Server(session, self._stage, self._engine).serve
         session.network.handlers |= handlers
+        session.standing.vitals = self._engine.vitals
         session.become("training")
         session.standing.say("")
         log.info(

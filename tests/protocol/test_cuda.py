@@ -6,6 +6,8 @@ import torch
 
 from protocol.codec import decode, encode
 from protocol.compute import CPU, Compute
+from protocol.inference import WholeModel
+from protocol.messages.serving import Generate
 from protocol.payloads import Payloads
 from protocol.replica import Replica
 from tests.support import micro, seat
@@ -60,3 +62,12 @@ def test_a_gpu_and_a_cpu_average_with_each_other():
             replicas[peer].receive(lane, name, frame, 1.0)
     for replica in replicas.values():
         torch.testing.assert_close(replica.trainer.weights.cpu(), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_serving_follows_the_cpu(dtype):
+    manifest, prompt = micro(), TOKENS[0, :20].tolist()
+    weights = [Replica(manifest, stage, seat(stage)).trainer.weights for stage in range(2)]
+    model = WholeModel(manifest, weights, Compute(CUDA, dtype))
+    np.testing.assert_allclose(model.logits(prompt), WholeModel(manifest, weights).logits(prompt), atol=0.05)
+    assert len(list(model.generate(Generate(max_tokens=20), prompt))) == 20

@@ -60,7 +60,7 @@ class Reader:
 
 
 def test_a_run_is_used_while_it_trains_while_it_serves_and_when_it_has_stopped(start_run, forks):
-    run = start_run(serve=True, rotation__interval_s=0.5, eval_tokens=1024)
+    run = start_run(rotation__interval_s=0.5, eval_tokens=1024)
     coordinator, folder, live = run.coordinator(), run.folder.path, Live(run.folder)
     first = run.workers(2)
 
@@ -71,7 +71,7 @@ def test_a_run_is_used_while_it_trains_while_it_serves_and_when_it_has_stopped(s
     assert before < load_model(run.folder).run_tokens
     assert live.evaluate().loss < math.log(256)
 
-    restart_with(run, coordinator, tokens=before)
+    restart_with(run, coordinator, tokens=0)
     run.wait(lambda: run.status().phase == "serving", "the run to serve")
     assert all("frozen" in worker.log for worker in first)
     final_loss, stored = run.status().val_loss, load_model(run.folder)
@@ -79,10 +79,10 @@ def test_a_run_is_used_while_it_trains_while_it_serves_and_when_it_has_stopped(s
 
     newcomer = run.worker("--max-speed", "4000")
     replicas = run.wait(lambda: next((r for r in map(run.of_stage, (0, 1)) if newcomer in r), None), "the newcomer")
-    reader, epoch = Reader(run, at_rest), run.status().rotations
-    victim = reader.server_among(replicas)
+    reader = Reader(run, at_rest)
+    victim, epoch, detours = reader.server_among(replicas), run.status().rotations, coordinator.log.count("route")
     reader.read_until(lambda: run.status().rotations > epoch + 2)
-    assert "another route" not in coordinator.log
+    assert coordinator.log.count("route") == detours
     victim.kill()
     reader.server_among([worker for worker in replicas if worker is not victim])
     reader.stream.close()
@@ -95,7 +95,7 @@ def test_a_run_is_used_while_it_trains_while_it_serves_and_when_it_has_stopped(s
     assert served_loss["val_loss"] == pytest.approx(final_loss, rel=0.01)
 
     run.wait_for_log(victim, "this node's checkpoint, taken at step 0")
-    restart_with(run, coordinator, serve=False)
+    restart_with(run, coordinator, tokens=before)
     assert [worker.process.wait(60) for worker in [*first, newcomer]] == [0, 0, 0]
     assert coordinator.process.wait(60) == 0
     stopped, stopped_loss = answer_of(forks, "generate", folder, *options), answer_of(forks, "eval", folder)
