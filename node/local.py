@@ -14,7 +14,7 @@ from node.invites import CoordinatorAddresses, IssuedInvite, issue_invite
 from node.run_folder import RunFolder
 from node.status import Status, read_status
 from node.stored import load
-from protocol.errors import SwarmError
+from protocol.errors import Banned, SwarmError
 from protocol.invite import Invite
 from swarm.child import tethered
 
@@ -118,7 +118,7 @@ class LocalSwarm:
             worker.start()
 
     def _supervise(self) -> None:
-        """A daemon that was killed is started again, as a volunteer's would be. One that gave up ends the swarm."""
+        """A daemon that was killed is started again. One that gave up ends the swarm, unless it was banned."""
         for daemon in (self._coordinator, *self._workers):
             code = daemon.exit_code
             if code is not None and code < 0 and daemon.restarts < _MAX_RESTARTS:
@@ -127,6 +127,9 @@ class LocalSwarm:
                 daemon.start()
             elif code is not None and code < 0:
                 raise SwarmError(f"{daemon.name} keeps being killed. Is this machine out of memory? See {daemon.log}.")
+            elif code == Banned.exit_code:
+                self._say(f"{daemon.name} stopped: {daemon.last_words()}")
+                daemon.process = None
             elif code:
                 raise SwarmError(f"{daemon.name} stopped: {daemon.last_words()} (See {daemon.log}.)")
 

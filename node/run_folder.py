@@ -89,7 +89,7 @@ class RunFolder:
         except tomllib.TOMLDecodeError as error:
             raise SwarmError(f"{self.manifest_file} is not valid TOML: {error}. Correct that line.") from None
         except SwarmError as error:
-            raise SwarmError(f"{self.manifest_file}: {error}") from None
+            raise SwarmError(f"{self.manifest_file}{_line_named(text, str(error))}: {error}") from None
         return manifest
 
     def blob(self, name: str) -> bytes:
@@ -164,6 +164,17 @@ class RunFolder:
     def _require(self) -> None:
         if not self.exists:
             raise SwarmError(f"{self.path} holds no run. Create one with `swarm init`, or check the path.")
+
+
+def _line_named(toml: str, problem: str) -> str:
+    """Where the first key that `problem` names is set. tomllib keeps no positions."""
+    section, lines = "", {}
+    for number, line in enumerate(toml.split("\n"), 1):
+        if match := re.match(r"\s*\[\s*([\w.]+)\s*\]", line):
+            section, lines[match[1]] = f"{match[1]}.", number
+        elif match := re.match(r"\s*([\w.]+)\s*=", line):
+            lines[section + match[1]] = number
+    return next((f", line {lines[word]}" for word in re.findall(r"\w+(?:\.\w+)*", problem) if word in lines), "")
 
 
 def check_change(before: Manifest, after: Manifest) -> None:

@@ -87,6 +87,7 @@ def invite(
     """Print an invite for one volunteer."""
     from node.invites import IssuedInvite, issue_invite
     from node.run_folder import RunFolder
+    from swarm.addresses import Address
 
     name = f"volunteer-{secrets.token_hex(2)}" if name is None else name.strip()
     if not 1 <= len(name) <= 64 or not name.isprintable():
@@ -95,7 +96,10 @@ def invite(
     terms = IssuedInvite(
         name=name, uses=uses, expires=time.time() + options.parse_seconds("--expires", expires), owner=owner
     )
-    print(issue_invite(RunFolder(run), terms, addresses).to_text())
+    issued = issue_invite(RunFolder(run), terms, addresses)
+    print(issued.to_text())
+    if not any(parsed.is_public for text in issued.addresses if (parsed := Address.parse(text))):
+        _say("This invite works only on this network. For the internet, start the coordinator with --announce.")
 
 
 def local(

@@ -20,7 +20,8 @@ def status(run: options.RunOrKey, address: options.Addresses = None, as_json: op
     if as_json:
         print(current.model_dump_json())
     else:
-        Console().print(render(current))
+        console = Console()
+        console.print(render(current, short_ids=console.width < 110))
 
 
 def probe(

@@ -68,7 +68,9 @@ def read_parquet(source: Source, field: str, advance: Advance) -> Iterator[str |
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise SwarmError(f"{source.path} is Parquet, which needs pyarrow; pip install 'swarm-train[parquet]'") from None
+        raise SwarmError(
+            f"{source.path} is Parquet, which needs pyarrow; run `pip install '.[parquet]'` in a clone"
+        ) from None
     row = 0
     try:
         # Without a buffer size, or with pre-buffering, pyarrow loads whole row groups, and one may be the whole file.

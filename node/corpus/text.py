@@ -65,8 +65,12 @@ def sniff(head: bytes) -> str | None:
     if b"\0" not in head:
         # Compressed data is one tenth control codes, while text may have a stray one.
         return "utf-8" if len(_CONTROL.findall(head.decode("latin-1"))) <= 1 + len(head) // 32 else None
-    # Narrow text with a stray NUL also decodes as UTF-16, to ideographs. Read as it stands, nearly all of it prints.
+    # Narrow text with a stray NUL also decodes as UTF-16, to ideographs. Read as it stands, nearly all of it prints,
+    # or it is sound UTF-8.
     if len(head.translate(None, _PRINTABLE)) < len(head) // 5:
+        return None
+    valid, invalid = _utf8_votes(head)
+    if valid > 1 and not invalid:
         return None
     scores = {name: _score(head, name) for name in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")}
     best = max(scores, key=scores.__getitem__)

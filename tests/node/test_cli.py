@@ -1,6 +1,7 @@
 """The commands that need no network."""
 
 import json
+import re
 import stat
 import sys
 
@@ -67,6 +68,10 @@ def run(cli, tmp_path):
         ("join hello", "not an invite"),
         ("join swarm1-abcdefgh", "Copy it again"),
         ("join ./missing", "There is no file"),
+        ("status text.txt", "not an operator's key"),
+        ("status run --address /ip4/127.0.0.1/tcp/1", "goes with an operator's key"),
+        ("operator add run bob --out text.txt --address /ip4/127.0.0.1/tcp/1", "exists"),
+        ("operator revoke run bob", "No operator"),
         ("probe 127.0.0.1", "/p2p/"),
     ],
 )
@@ -78,6 +83,9 @@ def test_a_mistake_gives_one_line_and_leaves_nothing_behind(cli, run, tmp_path, 
 
 
 def test_init_keeps_the_key_private_and_status_needs_no_coordinator(cli, run):
+    needs = cli("init", "other", "--data", "text.txt", "--stages", "4")[2]
+    assert re.search(r"\n1–2 +\d+k +[\d.]+ MB .* Mbit/s +[\d.]+ Mbit/s", needs), needs
+    assert "--announce" in cli("invite", "run", "--address", "/ip4/10.0.0.2/tcp/7447")[2]
     assert (run.manifest().stages, run.manifest().optimizer.lr) == (4, 1e-3)
     assert stat.S_IMODE(run.key_file.stat().st_mode) == 0o600
     status = json.loads(cli("status", "run", "--json")[1])
@@ -107,6 +115,7 @@ def test_a_manifest_saved_on_windows_reads_the_same(run, encoding):
         ("stages =", "stagse =", "Did you mean stages"),
         ("format = 1", "", "incomplete"),
         ("stages = 4", "stages 4", "line"),
+        ("lr = 0.001", 'lr = "fast"', "optimizer.lr"),
         ("protocol = 1", "protocol = 2", "Install"),
     ],
 )
@@ -114,6 +123,8 @@ def test_a_badly_edited_manifest_is_named(cli, run, old, new, phrase):
     run.manifest_file.write_text(run.manifest_file.read_text().replace(old, new))
     code, _, errors = cli("coordinator", "run")
     assert code == 1 and "run.toml" in errors and phrase in errors
+    if new:
+        assert f"line {1 + run.manifest_file.read_text().partition(new)[0].count(chr(10))}" in errors
 
 
 @pytest.mark.parametrize(("content", "phrase"), [("{", "damaged"), ("[]", "damaged"), ('{"format": 2}', "format 2")])

@@ -186,7 +186,7 @@ def test_mistakes_are_found_before_any_work(build, save, tmp_path, blobs, prose,
         (tmp_path / "pipe", "pipe or a device"),
         (tmp_path / "link", "link to a file that does not exist"),
         (save("a.jsonl", '{"body": "a"}'), "no field"),
-        (table, r"swarm-train\[parquet\]"),
+        (table, r"\.\[parquet\]"),
     ]:
         with pytest.raises(SwarmError, match=message):
             build(good, path)

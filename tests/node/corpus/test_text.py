@@ -74,8 +74,9 @@ def test_damage_is_reported_with_its_line(blocks, message):
         random.Random(0).randbytes(5000),
         b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
         b"a stray NUL in text\0 \0\0 \n\n",
+        "Naïve façade – “quoted”.\0\nÜber señores\n".encode(),
     ],
-    ids=["zeros", "random", "png", "nul"],
+    ids=["zeros", "random", "png", "nul", "nul-among-accents"],
 )
 def test_binary_data_is_refused(data):
     with pytest.raises(SwarmError, match="binary data"):
