@@ -9,7 +9,6 @@ from typing import Self
 
 import numpy as np
 
-from protocol.epochs import side_of
 from protocol.layout import stage_params, state_sizes
 from protocol.likeness import FOREIGN, distance, sample
 from protocol.manifest import Manifest
@@ -42,7 +41,7 @@ class Blueprint:
 
     @classmethod
     def of(cls, manifest: Manifest, stage: int) -> Self:
-        params = tuple((param.size, side_of(param) is not None) for param in stage_params(manifest, stage))
+        params = tuple((param.size, param.side is not None) for param in stage_params(manifest, stage))
         return cls(stage, state_sizes(manifest, stage), params)
 
     @cached_property

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from protocol.layout import Param, stage_params
+from protocol.layout import stage_params
 from protocol.manifest import Manifest
 from protocol.messages.control import EpochKey
 from protocol.references import Side, monitored_sides, reference_shapes
@@ -51,11 +51,6 @@ def transforms_of(key: EpochKey, size: int) -> dict[Side, Matrix]:
     return {side: haar(seed, size) for side, seed in seeds.items() if seed is not None}
 
 
-def side_of(param: Param) -> Side | None:
-    """The boundary whose rotation changes `param`."""
-    return param.side
-
-
 def advance(manifest: Manifest, snapshot: Snapshot, keys: Iterable[EpochKey]) -> Snapshot:
     """The snapshot after these rotations. Its tensors are changed in place, so the argument must not be used again."""
     stage, epoch, size = snapshot.progress.stage, snapshot.progress.epoch, manifest.wire_width
@@ -70,11 +65,11 @@ def advance(manifest: Manifest, snapshot: Snapshot, keys: Iterable[EpochKey]) ->
         return snapshot
     start = 0
     for param in stage_params(manifest, stage):
-        if (turning := side_of(param)) is not None:
+        if param.side is not None:
             for name in {"weights", "momentum"} & snapshot.tensors.keys():
                 view = snapshot.tensors[name][start : start + param.size].reshape(param.shape)
                 view = np.moveaxis(view, param.axis, -1)
-                view[:] = view @ total[turning]
+                view[:] = view @ total[param.side]
         start += param.size
     if "references" in snapshot.tensors:
         shape = reference_shapes(manifest)["basis"]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from protocol.epochs import side_of
 from protocol.layout import Param
 from protocol.references import Side
 from protocol.seeds import derive_seed
@@ -44,7 +43,7 @@ class Partition:
         chunks = values.split([piece.numel() for piece in pieces])
         return torch.cat(
             [
-                chunk if (side := side_of(param)) is None else convert(side, chunk.view(piece.shape)).flatten()
+                chunk if param.side is None else convert(param.side, chunk.view(piece.shape)).flatten()
                 for param, piece, chunk in zip(self._params, pieces, chunks, strict=True)
             ]
         )

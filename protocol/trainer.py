@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from protocol.compute import Compute
-from protocol.epochs import side_of
 from protocol.manifest import Manifest
 from protocol.model import Stage
 from protocol.optimizer import Optimizer
@@ -59,7 +58,7 @@ class Trainer:
         self._staleness, self._window = manifest.staleness_of(stage), manifest.window_of(stage)
         self._per_step = manifest.microbatches_per_step
         self._gradients = list(views(self.gradient, trained).values())
-        self._sides = [side_of(param) for param in model.params]
+        self._sides = [param.side for param in model.params]
         self._versions: dict[int, _Version] = {}
         self._unstashed: WeakValueDictionary[int, _Version] = WeakValueDictionary()
         """Without stashing: the one version of each epoch, for as long as a pass uses it."""

@@ -57,10 +57,13 @@ class ModelFiles:
         """Offline, a file that is not in the cache is as good as absent. A connection that broke says nothing."""
         from huggingface_hub import constants, errors
 
-        if isinstance(error, errors.LocalEntryNotFoundError):
-            return constants.HF_HUB_OFFLINE
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        return isinstance(error, errors.EntryNotFoundError) or status == 404
+        if not isinstance(error, errors.LocalEntryNotFoundError):
+            return isinstance(error, errors.EntryNotFoundError)
+        # A mirror may answer with a bare 404, which the client takes for a failed connection.
+        cause = error.__cause__
+        return constants.HF_HUB_OFFLINE or (
+            isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
+        )
 
 
 def read_object(path: Path) -> dict[str, Any]:
