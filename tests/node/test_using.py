@@ -61,6 +61,17 @@ def test_only_a_pretrained_model_gets_its_start_mark():
     assert [Vocabulary(each()).encode("") for each in (ByteTokenizer, byte_level)] == [[10], [256]]
 
 
+def test_a_run_ends_its_text_where_its_tokenizer_or_its_pretrained_model_says(tmp_path):
+    (tmp_path / "tokenizer.json").write_bytes(byte_level().definition)
+    (tmp_path / "text.txt").write_text(WORDS * 500)
+    folder, changes = RunFolder(tmp_path / "run"), MICRO | {"data.tokenizer": str(tmp_path / "tokenizer.json")}
+    manifest = folder.create(RunSpec("tiny", changes, [tmp_path / "text.txt"]))
+    folder.pretrained.mkdir(exist_ok=True)
+    for stated, ends in [("null", (256,)), ("7", (7,)), ("[7, 9]", (7, 9)), ("[", (256,))]:
+        (folder.pretrained / "generation_config.json").write_text(f'{{"eos_token_id": {stated}}}')
+        assert Vocabulary.of(folder, manifest).ends == ends
+
+
 def test_text_cannot_steer_the_terminal():
     assert for_terminal("\x1b]0;x\x07\r\b\x9b\u202e") == r"\x1b]0;x\x07\r\x08\x9b\u202e"
     assert for_terminal("a\tb\n👩\u200d🔬\xa0\\") == "a\tb\n👩\u200d🔬\xa0\\"

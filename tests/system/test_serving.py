@@ -62,7 +62,8 @@ class Reader:
 def test_a_run_is_used_while_it_trains_while_it_serves_and_when_it_has_stopped(start_run, forks):
     run = start_run(rotation__interval_s=0.5, eval_tokens=1024)
     coordinator, folder, live = run.coordinator(), run.folder.path, Live(run.folder)
-    first = run.workers(2)
+    workers = run.workers(3)
+    absentee = max(map(run.of_stage, (0, 1)), key=len)[0]
 
     before = run.status().tokens
     while run.status().tokens < before + 2048:
@@ -71,14 +72,16 @@ def test_a_run_is_used_while_it_trains_while_it_serves_and_when_it_has_stopped(s
     assert before < load_model(run.folder).run_tokens
     assert live.evaluate().loss < math.log(256)
 
+    absentee.stop()
     restart_with(run, coordinator, tokens=0)
     run.wait(lambda: run.status().phase == "serving", "the run to serve")
-    assert all("frozen" in worker.log for worker in first)
+    assert all("frozen" in worker.log for worker in workers if worker is not absentee)
     final_loss, stored = run.status().val_loss, load_model(run.folder)
     at_rest = WholeModel(stored.manifest, stored.weights)
 
-    newcomer = run.worker("--max-speed", "4000")
-    replicas = run.wait(lambda: next((r for r in map(run.of_stage, (0, 1)) if newcomer in r), None), "the newcomer")
+    absentee.start()
+    replicas = run.wait(lambda: next((r for r in map(run.of_stage, (0, 1)) if absentee in r), None), "its return")
+    assert "of its replicas, taken at step 0" in absentee.log
     reader = Reader(run, at_rest)
     victim, epoch, detours = reader.server_among(replicas), run.status().rotations, coordinator.log.count("route")
     reader.read_until(lambda: run.status().rotations > epoch + 2)
@@ -96,7 +99,7 @@ def test_a_run_is_used_while_it_trains_while_it_serves_and_when_it_has_stopped(s
 
     run.wait_for_log(victim, "this node's checkpoint, taken at step 0")
     restart_with(run, coordinator, tokens=before)
-    assert [worker.process.wait(60) for worker in [*first, newcomer]] == [0, 0, 0]
+    assert [worker.process.wait(60) for worker in workers] == [0, 0, 0]
     assert coordinator.process.wait(60) == 0
     stopped, stopped_loss = answer_of(forks, "generate", folder, *options), answer_of(forks, "eval", folder)
     assert (stopped["source"], stopped["text"]) == ("snapshots", served["text"])
@@ -130,6 +133,11 @@ def test_a_sealed_run_with_no_budget_is_used_only_through_its_swarm(start_run, f
     workers[1].stop()
     workers[1].start()
     run.wait_for_log(workers[1], "this node's checkpoint")
+    np.testing.assert_allclose(live.logits(PROMPT), logits, atol=1e-4)
+
+    newcomer = run.worker()
+    replicas = run.wait(lambda: next((r for r in map(run.of_stage, range(3)) if newcomer in r), None), "the newcomer")
+    replicas[0].kill()
     np.testing.assert_allclose(live.logits(PROMPT), logits, atol=1e-4)
 
     coordinator.stop()
