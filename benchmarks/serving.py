@@ -96,9 +96,12 @@ def speed(root: Path, data: Sequence[Path]) -> dict[str, float]:
         while not (replicas := [r for r in map(cluster.of_stage, (0, 1)) if newcomer in r]):
             _gaps_ms(tokens, 20)
         (victim,) = (worker for worker in replicas[0] if worker is not newcomer)
-        _gaps_ms(tokens, 2000)  # By then we have read all that was waiting.
-        victim.kill()
+        _gaps_ms(tokens, _TOKENS)  # By then we have read all that was waiting.
+        detours = coordinator.log.count("another route")
+        victim.process.kill()
         pause_ms = max(_gaps_ms(tokens, _TOKENS))
+        if coordinator.log.count("another route") == detours:
+            raise RuntimeError("the node that was killed was not on the route")
         return figures | {"first_token_ms": first, "token_ms": median(later), "pause_after_kill_ms": pause_ms}
 
 
