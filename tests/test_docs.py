@@ -10,6 +10,8 @@ from node.metrics import coordinator_metrics, worker_metrics
 from node.run_folder import FIXED_KEYS
 from node.status import Status
 from node.worker.standing import Standing
+from protocol.framing import KINDS, Lane
+from protocol.identity import Statement
 from protocol.manifest import Manifest
 from protocol.presets import flatten
 from swarm.traffic import Traffic
@@ -32,6 +34,17 @@ def test_the_metrics_page_has_every_metric():
     for metric in [*worker_metrics(Standing(Traffic()).report(), 0, 0), *coordinator_metrics(status, Manifest())]:
         suffix = re.sub("^swarm_(worker|peer)_", "", metric.name)
         assert f"`{metric.name}" in page or f"`{suffix}" in page
+
+
+def test_the_wire_page_has_every_lane_message_and_statement():
+    page = (ROOT / "docs/wire.md").read_text()
+    purposes = [kind.purpose for kind in Statement.__subclasses__() if kind.__module__.startswith("protocol.")]
+    assert [name for name in (*Lane, *KINDS, *purposes) if f"`{name}`" not in page] == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

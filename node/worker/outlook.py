@@ -47,7 +47,7 @@ class Outlook:
         if self.state == "syncing" and self.download_share:
             return f"Downloading stage {self.stage}: {self.download_share:.0%} of {size_text(self.download_bytes)}"
         if self.state == "syncing":
-            return f"Looking for the weights of stage {self.stage}"
+            return f"Getting stage {self.stage} ready"
         doing = {"waiting": "Waiting for the run to begin, on", "draining": "Finishing", "serving": "Serving"}
         return f"{doing.get(self.phase or '', 'Training')} stage {self.stage} of stages 0 to {self.stages - 1}"
 
@@ -78,5 +78,7 @@ class Outlook:
         return Group(Text(), title, *bar, table, *(plain(note, "yellow") for note in self._notes()))
 
     def _notes(self) -> list[str]:
+        if self.download_share:
+            return []
         lost = self.run is not None and not self.coordinator_online and self.state == "training"
         return [note for note in (self.note, "The coordinator does not answer." if lost else "") if note]

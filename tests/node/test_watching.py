@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
@@ -14,6 +15,7 @@ from node.display import reading_progress
 from node.flags import Flag, StoredFlag, latest_flags, store_flag
 from node.health import PATIENCE_S, Watchdog
 from node.http import HttpAddress, monitoring_routes, serve_http
+from node.local import LocalSwarm
 from node.page.chart import lay_out
 from node.page.render import render_page
 from node.run_folder import RunFolder
@@ -21,7 +23,7 @@ from node.status import Status
 from node.worker.outlook import Outlook
 from node.worker.progress import Progress
 from node.worker.standing import Standing
-from protocol.errors import SwarmError
+from protocol.errors import Banned, SwarmError
 from swarm.traffic import Traffic
 from tests.support import RUN, in_loop, ticket_for
 
@@ -91,7 +93,7 @@ async def test_the_health_check_fails_for_a_daemon_that_answers_but_is_stuck():
 
 
 def test_a_download_shows_how_far_it_has_come():
-    outlook = Outlook("syncing", run="run", stage=3, download_share=0.25, download_bytes=2 * 10**9)
+    outlook = Outlook("syncing", note="Downloading.", run="run", stage=3, download_share=0.25, download_bytes=2 * 10**9)
     assert outlook.line() == "Downloading stage 3: 25% of 2.0 GB."
 
 
@@ -103,6 +105,18 @@ def test_reading_a_big_corpus_shows_progress_without_a_terminal(monkeypatch):
             for done in (1, 2, 3):
                 progress(done * 10**9, 4 * 10**9)
     assert capture.get() == "Reading text: 2.0 GB of 4.0 GB.\n"
+
+
+def test_a_ban_does_not_end_a_local_swarm_but_another_failure_does(tmp_path):
+    said = []
+    local = LocalSwarm(RunFolder(tmp_path), 2, "cpu", said.append)
+    for worker, code, words in zip(local._workers, (Banned.exit_code, 1), ("banned", "broken"), strict=True):
+        worker.process = SimpleNamespace(poll=lambda code=code: code)
+        worker.log.write_text(f"swarm: {words}\n")
+    for _ in range(2):
+        with pytest.raises(SwarmError, match="local-1 stopped: broken"):
+            local._supervise()
+    assert said == ["local-0 stopped: banned"]
 
 
 def test_options_are_remembered_and_those_given_again_win(tmp_path):

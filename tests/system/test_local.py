@@ -117,6 +117,7 @@ def test_ctrl_c_saves_and_stops_everything_and_the_run_resumes(tmp_path):
         os.killpg(process.pid, signal.SIGINT)
         _, errors = process.communicate()
     assert process.returncode == 130
+    assert "Status page: http://127.0.0.1:" in errors
     assert "swarm local --dir" in errors and "Traceback" not in errors
     assert len(children) == 6 and not still_running(children, 0)
     stopped = read_status(run)
