@@ -59,7 +59,12 @@ def test_doctor_then_join_then_join_with_no_arguments(start_run, forks, tmp_path
         cluster.wait(lambda: re.search(r"Credit +[1-9][\d,]* tokens", shown()), "the panel to show credit")
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 0
-    for phrase in ("Asking the coordinator", r"[red]run\x1b[2J: Training stage", "Mbit/s up", "INFO    Joined the run"):
+    for phrase in (
+        "Asking the coordinator",
+        r"[red]run\x1b[2J: Training on stage",
+        "Mbit/s up",
+        "INFO    Joined the run",
+    ):
         assert phrase in shown()
 
     with at_a_terminal(forks, "join", "--dir", home, "--log", "plain") as (process, shown):
