@@ -20,6 +20,7 @@ WARM_UP = 24
 """Tensors that a monitor takes on trust when it has no references."""
 
 _BETA: dict[Side, float] = {"incoming": 0.9, "outgoing": 0.8}
+_RESIDUAL_BETA = 0.9
 _SLOW_BETA = 0.97
 _SAMPLED_ROWS = 512
 _KAPPA = 4.0
@@ -32,7 +33,7 @@ _GIVE_KEPT = 0.98
 _LOW_SIDE = 1.5
 """A tensor that is unusually close to the references does less harm, and honest ones have a long tail on that side."""
 _MIN_SPREAD = 0.01
-_RIDGE = 0.05
+_RIDGE = 0.03
 _TINY = 1e-30
 
 Values = NDArray[np.floating[Any]]
@@ -50,6 +51,8 @@ class Reading:
     mean: Values
     quantiles: Values
     covariance: Values
+    residual: Values
+    """The covariance of what the tokens do not explain."""
 
 
 class Monitor:
@@ -87,14 +90,16 @@ class Monitor:
             buckets = ids.astype(np.int64) % len(self._of["token_counts"])
             mean = features.mean(0)
             centred = features - mean
-            covariance = centred.T @ centred / len(centred)
+            usual = self._of["token_sums"][buckets] / (self._of["token_counts"][buckets, None] + 1)
+            covariance, residual = (each.T @ each / len(each) for each in (centred, centred - usual))
             ranks = (2 * np.arange(QUANTILES) + 1) * len(features) // (2 * QUANTILES)
             quantiles = np.sort(features, axis=0)[ranks]
-            raw = (size, *self._distances(features, quantiles), *self._structure(features, buckets, covariance))
+            raw = (size, *self._distances(features, quantiles), *self._structure(centred, usual, covariance, residual))
             scores = np.log(np.nan_to_num(raw, nan=1 / _TINY).clip(_TINY, 1 / _TINY))
         excesses = self._excesses(scores)
         worst = int(excesses.argmax())
-        return Reading(CHECKS[worst], float(excesses[worst]), scores, features, buckets, mean, quantiles, covariance)
+        check, excess = CHECKS[worst], float(excesses[worst])
+        return Reading(check, excess, scores, features, buckets, mean, quantiles, covariance, residual)
 
     def learn(self, reading: Reading) -> None:
         if not np.abs(reading.covariance).max() < 1e30:
@@ -104,6 +109,7 @@ class Monitor:
         of["mean"] += fast * (reading.mean - of["mean"])
         of["quantiles"] += fast * (reading.quantiles - of["quantiles"])
         of["covariance"] += fast * (reading.covariance - of["covariance"])
+        of["residual"] += max(1 - _RESIDUAL_BETA, 1 / (learned + 1)) * (reading.residual - of["residual"])
         of["token_sums"] *= 1 - slow
         of["token_counts"] *= 1 - slow
         np.add.at(of["token_sums"], reading.buckets, (reading.features - reading.mean).astype(np.float32))
@@ -136,16 +142,15 @@ class Monitor:
             np.abs(quantiles - self._of["quantiles"]).mean() / spread,
         )
 
-    def _structure(self, features: Values, buckets: Tokens, covariance: Values) -> tuple[float, ...]:
+    def _structure(self, centred: Values, usual: Values, covariance: Values, residual: Values) -> tuple[float, ...]:
         """How unlike their tokens' usual rows and the usual zᵀz these are, and their energy in rare directions."""
-        usual = self._of["token_sums"][buckets] / (self._of["token_counts"][buckets, None] + 1)
-        known = self._of["covariance"].astype(np.float64)
-        ridge = np.eye(len(known)) * (_RIDGE * abs(np.trace(known)) / len(known) + _TINY)
-        try:
-            whitened = np.trace(np.linalg.solve(known + ridge, covariance)) * np.trace(known) / np.trace(covariance)
-        except np.linalg.LinAlgError:
-            whitened = math.nan
-        return 1 - _cosine(features - features.mean(0), usual), 1 - _cosine(covariance, known), whitened
+        energy = np.trace(covariance)
+        return (
+            1 - _cosine(centred, usual),
+            1 - _cosine(covariance, self._of["covariance"]),
+            _whitened(covariance, self._of["covariance"]) / energy,
+            _whitened(residual, self._of["residual"]) / energy,
+        )
 
     def _excesses(self, scores: Values) -> Values:
         """Fences stand at the median ± κ IQR of the recent scores' logarithms."""
@@ -163,3 +168,13 @@ class Monitor:
 
 def _cosine(a: Values, b: Values) -> float:
     return float(np.vdot(a, b) / (np.linalg.norm(a) * np.linalg.norm(b) + _TINY))
+
+
+def _whitened(covariance: Values, reference: Values) -> float:
+    """Its energy, with each direction weighed by how little the reference has there."""
+    known = reference.astype(np.float64)
+    ridge = np.eye(len(known)) * (_RIDGE * abs(np.trace(known)) / len(known) + _TINY)
+    try:
+        return float(np.trace(np.linalg.solve(known + ridge, covariance)) * np.trace(known))
+    except np.linalg.LinAlgError:
+        return math.nan

@@ -18,6 +18,7 @@ CHECKS: tuple[Check, ...] = (
     "tokens",
     "covariance",
     "whitened",
+    "residual",
 )
 HISTORY = 128
 QUANTILES = 8
@@ -38,6 +39,7 @@ def reference_shapes(manifest: Manifest) -> dict[str, tuple[int, ...]]:
         "mean": (features,),
         "quantiles": (QUANTILES, features),
         "covariance": (features, features),
+        "residual": (features, features),
         "token_sums": (buckets, features),
         "token_counts": (buckets,),
         "history": (HISTORY, len(CHECKS)),

@@ -22,6 +22,7 @@ Check = Literal[
     "tokens",
     "covariance",
     "whitened",
+    "residual",
     "share",
 ]
 """Why a frame is heard: it was sampled, it fed a flagged one, or this check flagged it."""
