@@ -34,6 +34,8 @@ class PeerStatus(BaseModel):
     gauges: Gauges = Gauges()
     violations: float = 0.0
     """What stands against it. It is sanctioned at the manifest's `sentinel.violations`."""
+    blacklist_serial: int = 0
+    """Of the newest blacklist that it has put into force."""
     disputed: bool = False
     """It has been flagged again and again, and its stage has too few replicas to settle that."""
 

@@ -87,6 +87,7 @@ class Overview:
             note="" if report is None else report.note,
             totals=totals,
             gauges=Gauges() if report is None else report.gauges,
+            blacklist_serial=0 if report is None else report.blacklist_serial,
             violations=dossier.of(peer),
             disputed=report is not None and dossier.is_disputed(peer, manifest.sentinel),
         )

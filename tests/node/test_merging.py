@@ -1,0 +1,25 @@
+import numpy as np
+import pytest
+
+from node.worker.merging import merged_weights
+from protocol.messages.state import Merge
+from swarm.link import Refused
+from tests.support import in_loop
+from tests.swarm.peers import peers
+from tests.swarm.test_transfer import BLUEPRINT, donate, filled
+
+
+@in_loop
+async def test_the_final_average_leaves_out_poison_and_a_poisoned_average_is_not_copied(tmp_path):
+    async with peers(tmp_path, 0, 0, 0, 0) as (me, a, b, c):
+        honest, boaster = donate(a, filled(1.1)), donate(b, filled(1.1, weight=1e9))
+        liar = donate(c, filled(1.5))
+
+        async def merged(*others, keep_own=True):
+            return await merged_weights(me, BLUEPRINT, Merge(peers=others, keep_own=keep_own), filled(1), 0.01)
+
+        assert np.allclose(await merged(honest, liar), 1.05)
+        assert np.allclose(await merged(boaster), 1 + 0.1 * 16 / 17)
+        with pytest.raises(Refused) as refusal:
+            await merged(liar, keep_own=False)
+        assert refusal.value.final
