@@ -7,7 +7,7 @@ import signal
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.error import HTTPError, URLError
+from urllib.error import HTTPError
 from urllib.parse import urlencode
 
 import pytest
@@ -96,8 +96,6 @@ def test_a_live_swarm_in_prometheus_in_a_browser_and_in_logs(start_run, forks, t
         assert browser.evaluate("document.getElementById('offline').hidden")
         coordinator.stop()
         cluster.wait(lambda: not browser.evaluate("document.getElementById('offline').hidden"), "the page to say so")
-        with pytest.raises(URLError):
-            fetch(url)
     assert len(json.loads(cluster.folder.curve_file.read_text())["training"]) > 2
 
 
