@@ -72,7 +72,8 @@ class Engine:
         self._steps_before, self._rounds_before = replica.trainer.optimizer.steps, replica.averager.rounds
         self._busy_s = self._window_full_s = self._rest_until = 0.0
         self._recent_s = self._recent_microbatches = 0.0
-        threading.Thread(target=self._main, name="compute", daemon=True).start()
+        self._thread = threading.Thread(target=self._main, name="compute", daemon=True)
+        self._thread.start()
 
     async def watch(self) -> None:
         """Raises whatever stops the thread."""
@@ -82,6 +83,8 @@ class Engine:
         self._running = False
         self.post(lambda _: None)
         await asyncio.wait([self._ended])
+        # A daemon thread that is still freeing tensors when the interpreter ends aborts the process.
+        await asyncio.to_thread(self._thread.join)
 
     def post(self, action: Callable[[Replica], object]) -> None:
         self._inbox.put(lambda: action(self._replica))
