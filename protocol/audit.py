@@ -17,6 +17,9 @@ from protocol.references import Side
 from protocol.replica import Replica
 from protocol.shards import Tokens
 
+_BASELESS = Opinion(finding="measured")
+"""For evidence that is not what its accuser claims."""
+
 
 def case_file(notary: Notary, signature: bytes) -> Frame | None:
     """What the accused hands to an auditor."""
@@ -36,7 +39,8 @@ def audit(replica: Replica, order: Audit, file: Frame | None, true_tokens: Token
     """None if this node cannot tell. On the first stage, `true_tokens` are those of the frame's sample id."""
     assert replica.guard is not None
     receipt = open_receipt(order.receipt, run=replica.guard.notary.run)
-    if receipt.stage != replica.stage or receipt.terms.kind == "share":
+    impossible = {"forward": replica.is_last, "backward": replica.stage == 0, "share": True}[receipt.terms.kind]
+    if receipt.stage != replica.stage or impossible or not replica.trainer.keyring.reaches(receipt.terms.epoch):
         return None
     if file is None or not isinstance(case := file.message, Case) or len(case.sizes) != len(case.inputs) + 1:
         return Opinion(finding="withheld")
@@ -46,17 +50,17 @@ def audit(replica: Replica, order: Audit, file: Frame | None, true_tokens: Token
     try:
         inputs = [Exhibit(*pair) for pair in zip(case.inputs, payloads, strict=True)]
         sources = _sources(replica, order.receipt.signer, receipt, inputs)
-        if not all(replica.trainer.keyring.reaches(each.terms.epoch) for each in (receipt, *sources)):
-            return None
+        if not all(replica.trainer.keyring.reaches(source.terms.epoch) for source in sources):
+            return Opinion(finding="withheld", inputs=case.inputs)
         return _recompute(replica, order, receipt, output, list(zip(sources, inputs, strict=True)), true_tokens)
     except BadFrame:
         return Opinion(finding="forged")
     except FloatingPointError:
-        return None
+        return Opinion(finding="withheld", inputs=case.inputs)
 
 
 def review(replica: Replica, order: Review, payload: bytes) -> Opinion | None:
-    """None if this node cannot tell."""
+    """None if this node cannot tell. Raises BadFrame for a payload that no node would have taken."""
     guard, payloads, keyring = replica.guard, replica.pipeline.payloads, replica.trainer.keyring
     assert guard is not None
     ids, payload = payload[: order.tokens_bytes], payload[order.tokens_bytes :]
@@ -73,11 +77,15 @@ def review(replica: Replica, order: Review, payload: bytes) -> Opinion | None:
     if side == "incoming":
         tokens, tensor = payloads.unpack_forward(payload)
     else:
-        tokens, tensor = payloads.unpack_tokens(ids), payloads.unpack_gradient(payload)
+        tensor = payloads.unpack_gradient(payload)
+        try:
+            tokens = payloads.unpack_tokens(ids)
+        except BadFrame:
+            return _BASELESS
     if text_of(tokens) != terms.text:
-        return Opinion(finding="measured")  # The accuser's evidence is not what it claims to be.
+        return _BASELESS
     reading = guard.read(side, keyring.convert(side, tensor, terms.epoch, keyring.epoch), tokens)
-    return None if reading is None else Opinion(finding="measured", distance=min(reading.excess, 1e12))
+    return None if reading is None else Opinion(finding="measured", distance=reading.excess)
 
 
 def _sources(replica: Replica, accused: str, receipt: Receipt, inputs: Sequence[Exhibit]) -> list[Receipt]:
@@ -88,8 +96,8 @@ def _sources(replica: Replica, accused: str, receipt: Receipt, inputs: Sequence[
     sources = [open_receipt(each.signed, run=receipt.run, payload=each.payload) for each in inputs]
     if [(source.terms.kind, source.stage) for source in sources] != needed:
         raise BadFrame("forged", "the inputs are not those of this stage")
-    for source in sources:
-        if source.to != accused or source.terms.text != receipt.terms.text:
+    for source, each in zip(sources, inputs, strict=True):
+        if source.to != accused or each.signed.signer == accused or source.terms.text != receipt.terms.text:
             raise BadFrame("forged", "an input is of another node or another microbatch")
         if source.terms.kind == "backward" and source.terms.value != receipt.terms.value:
             raise BadFrame("forged", "the loss was changed on its way")

@@ -9,6 +9,7 @@ import random
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
+from statistics import median_low
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ from protocol.messages.training import Answer, Offer, Share
 from protocol.partition import ROLES, Partition
 from protocol.receipts import Terms
 from protocol.rotation import Turn
-from protocol.screening import Gap, Screen
+from protocol.screening import MAX_PULL, Gap, Screen
 from protocol.trainer import Trainer
 
 ROUND_TIMEOUT_S = 600.0
@@ -69,8 +70,7 @@ class Averager:
         self.outbox: list[tuple[str, Frame]] = []
         self.rounds = 0
         self.enabled = not trainer.frozen
-        self.distance: float | None = None
-        """From recent partners, as a share of the weights' size."""
+        self._distances: dict[str, float] = {}
         self._guard, self._screen = guard, Screen()
         self._manifest, self._config, self._trainer = manifest, manifest.averaging, trainer
         self._partition = Partition(trainer.model.params, self._config.parts, manifest.seed)
@@ -90,9 +90,15 @@ class Averager:
     def drained(self) -> bool:
         return not self._open
 
+    @property
+    def distance(self) -> float | None:
+        """From the median partner, as a share of the weights' size."""
+        return median_low(self._distances.values()) if self._distances else None
+
     def set_partners(self, peers: Collection[str]) -> None:
         self._partners = sorted(peers)
         self._screen.keep(self._partners)
+        self._distances = {peer: apart for peer, apart in self._distances.items() if peer in peers}
 
     def oldest_epoch(self) -> int:
         return min((opened.epoch for opened in self._open.values()), default=self._trainer.keyring.epoch)
@@ -174,6 +180,7 @@ class Averager:
             return
         keyring = self._trainer.keyring
         accepted = self.enabled and opened is None and offer.epoch >= keyring.oldest and not self._avoids(peer)
+        accepted = accepted and not self._screen.has_had_its_turn(peer, now)
         answer = Answer(round=offer.round, part=offer.part, accepted=accepted, epoch=keyring.epoch)
         self.outbox.append((peer, Frame(answer)))
         if accepted:
@@ -212,7 +219,10 @@ class Averager:
         # Both sides use the difference of the two rounded shares, so that rounding cannot move the pair's mean.
         theirs, ours = (self._decode(data, part, opened.epoch) for data in (payload, opened.sent))
         total = opened.weight + share.weight
-        pull = (theirs - ours) * (share.weight / total if total else 0.5)
+        theirs_share = share.weight / total if total else 0.5
+        if self._guard is not None and opened.weight:
+            theirs_share = min(theirs_share, MAX_PULL)
+        pull = (theirs - ours) * theirs_share
         if self._guard is not None and (share.weight or not total):
             terms = Terms(kind="share", number=part, epoch=opened.epoch, value=share.weight)
             exhibit = self._guard.notary.check(opened.peer, terms, share.seal, payload)
@@ -226,8 +236,9 @@ class Averager:
                 return
             if excess >= 1:
                 self._behind = set(self._oldest_first)
-        apart = float((theirs - ours).norm() / ours.norm().clamp(min=1e-12).double())
-        self.distance = min(apart if self.distance is None else 0.9 * self.distance + 0.1 * apart, 1e12)
+        if theirs_share:
+            apart = min(float((theirs - ours).double().norm() / ours.norm().clamp(min=1e-12)), 1e12)
+            self._distances[opened.peer] = 0.9 * self._distances.get(opened.peer, apart) + 0.1 * apart
         self._apply(part, opened.snapshot, opened.snapshot + pull.to(opened.snapshot.device))
 
     def _gap(self, theirs: Tensor, ours: Tensor, part: int) -> Gap:

@@ -2,6 +2,7 @@
 
 import random
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 from torch import Tensor
@@ -52,6 +53,8 @@ class Guard:
         self.notary = notary
         self.references = np.zeros(len(sides) * size, np.float32) if inherited is None else inherited.copy()
         self.submissions: list[Frame] = []
+        self.is_member: Callable[[str], bool] = lambda peer: True
+        """Anyone can make a key, so the driver says which ones belong to the run."""
         self.checked = self.refused = 0
         self._config, self._stage, self._random = manifest.sentinel, stage, random.Random(seed)
         self._violations = Violations(FRAME_HALF_LIFE)
@@ -137,7 +140,10 @@ class Guard:
         except BadFrame:
             return None
         genuine = receipt.terms.text == text_of(tokens) and abs(receipt.time - self.notary.time) <= KEPT_S
-        return taint.signer if genuine and receipt.stage >= self._stage else None
+        return taint.signer if genuine and receipt.stage >= self._stage and self._knows(taint.signer) else None
+
+    def _knows(self, peer: str) -> bool:
+        return peer == self.notary.peer_id or self.is_member(peer)
 
     def _flag(self, exhibit: Exhibit, check: Check, excess: float, ids: bytes) -> tuple[Submit, bytes]:
         self.refused += 1

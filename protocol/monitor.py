@@ -64,6 +64,7 @@ class Monitor:
         self._side, self._random = side, np.random.default_rng(seed)
         self._budget = manifest.sentinel.false_flag_share / (2 * (manifest.stages - 1))
         basis = self._of["basis"]
+        self._of["history"].clip(-100, 100, out=self._of["history"])
         if not np.allclose(basis.T @ basis, np.eye(basis.shape[1]), atol=0.01) or not 0 <= self._learned < 2**24:
             state.fill(0)
             basis[:] = np.linalg.qr(self._random.standard_normal(basis.shape))[0]
@@ -98,7 +99,7 @@ class Monitor:
             scores = np.log(np.nan_to_num(raw, nan=1 / _TINY).clip(_TINY, 1 / _TINY))
         excesses = self._excesses(scores)
         worst = int(excesses.argmax())
-        check, excess = CHECKS[worst], float(excesses[worst])
+        check, excess = CHECKS[worst], min(float(excesses[worst]), 1e12)
         return Reading(check, excess, scores, features, buckets, mean, quantiles, covariance, residual)
 
     def learn(self, reading: Reading) -> None:

@@ -308,7 +308,8 @@ class Pipeline:
             self.retries += 1
             self._unsent.append(microbatch)
         else:
-            self._give_up(microbatch, retry=False, taint=taint)
+            # With no taint to show, a sender would blame us for ending it, so it is handed back.
+            self._give_up(microbatch, retry=taint is None and self._guard is not None, taint=taint)
 
     def _finish(self, microbatch: _Microbatch, payload: bytes) -> None:
         number, loss, seal = microbatch.source_id, min(microbatch.loss, 1e9), b""

@@ -7,11 +7,17 @@ import torch
 from torch import Tensor
 
 from protocol.likeness import FOREIGN
+from protocol.violations import Violations
 
+MAX_PULL = 0.8
+"""Of the way to a partner, whatever weight it claims."""
+_TURNS_HALF_LIFE_S = 30.0
+_SPARE_TURNS = 8
 _FENCE = 6.0
 _LEASH = 2.5
 """Both are multiples of the usual distance from the median partner."""
-_MIN_USUAL = 0.05
+_MIN_FENCE = 0.3
+_MIN_LEASH = 0.03
 _SMOOTHING = 0.25
 _MIN_VALUES = 32
 """A kind of parameter with fewer values in a part is too noisy to judge by."""
@@ -47,6 +53,7 @@ class Screen:
         self._partners = 0
         self._usual: dict[str, Tensor] = {}
         self._odd: set[str] = set()
+        self._turns, self._turned_at = Violations(_TURNS_HALF_LIFE_S), 0.0
 
     @property
     def is_estranged(self) -> bool:
@@ -58,11 +65,19 @@ class Screen:
         self._usual = {peer: usual for peer, usual in self._usual.items() if peer in partners}
         self._odd.intersection_update(partners)
 
+    def has_had_its_turn(self, peer: str, now: float) -> bool:
+        """A partner gets about twice the rounds of the others at most, or it could outweigh them by asking often."""
+        self._turns.forgive(max(now - self._turned_at, 0.0))
+        self._turned_at, theirs = now, self._turns.of(peer)
+        others = sum(self._turns.counts.values()) - theirs
+        return self._partners > 1 and theirs > 2 * others / (self._partners - 1) + _SPARE_TURNS
+
     def excess(self, gap: Gap) -> float:
         """1 is the fence."""
         return float((gap.distances * gap.judged / self._fence(gap)).max())
 
     def learn(self, peer: str, gap: Gap) -> None:
+        self._turns.add(peer)
         (self._odd.add if self.excess(gap) >= 1 else self._odd.discard)(peer)
         distances = torch.minimum(gap.distances, self._fence(gap))
         before = self._usual.get(peer, distances)
@@ -70,13 +85,13 @@ class Screen:
 
     def limit(self, pull: Tensor, gap: Gap) -> Tensor:
         """So that a share just inside the fence moves the weights no further than an ordinary one might."""
-        kept = (self._bound(gap, _LEASH) / gap.distances.clamp(min=1e-12)).clamp(max=1)
+        kept = (self._bound(gap, _LEASH, _MIN_LEASH) / gap.distances.clamp(min=1e-12)).clamp(max=1)
         most = _MAX_STEP * gap.sizes[gap.kinds]
         return (pull * kept[gap.kinds]).clamp(-most, most)
 
     def _fence(self, gap: Gap) -> Tensor:
-        return self._bound(gap, _FENCE) if self._usual else torch.full_like(gap.distances, FOREIGN)
+        return self._bound(gap, _FENCE, _MIN_FENCE) if self._usual else torch.full_like(gap.distances, FOREIGN)
 
-    def _bound(self, gap: Gap, factor: float) -> Tensor:
+    def _bound(self, gap: Gap, factor: float, least: float) -> Tensor:
         usual = torch.stack(list(self._usual.values()) or [torch.zeros_like(gap.distances)]).median(0).values
-        return (factor * usual.clamp(min=_MIN_USUAL)).clamp(max=FOREIGN)
+        return (factor * usual).clamp(least, FOREIGN)

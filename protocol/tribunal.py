@@ -18,11 +18,12 @@ from protocol.framing import Frame
 from protocol.identity import Signed
 from protocol.likeness import mismatch
 from protocol.manifest import SentinelConfig
-from protocol.messages.sentinel import FAR_OUT, SKETCH_VALUES, Audit, Opinion, Review, Submit, Verdict
+from protocol.messages.sentinel import SKETCH_VALUES, Audit, Opinion, Review, Submit, Verdict
 from protocol.receipts import FRESH_S, Receipt
 from protocol.violations import FRAME_HALF_LIFE, SHARE_HALF_LIFE, Violations
 
 PANEL = 7
+FRESH_STEPS = 20
 
 _SLIGHT = 1.6
 """As a multiple of the distance between honest replicas."""
@@ -30,6 +31,7 @@ _GROSS = 0.5
 """Beyond that distance."""
 _MIN_SLIGHT = 0.25
 _MIN_GROSS = 1.0
+_FAR_OUT = 3.0
 _FIRST_GUESS = 0.7
 _MAX_USUAL = 1.0
 _GROSS_LOSS_ERROR = 0.3
@@ -58,6 +60,8 @@ class Dossier:
     disputed: Violations = field(default_factory=lambda: Violations(3 * FRAME_HALF_LIFE))
     withheld: Violations = field(default_factory=lambda: Violations(10 * FRAME_HALF_LIFE))
     shares: Violations = field(default_factory=lambda: Violations(SHARE_HALF_LIFE))
+    brought: Violations = field(default_factory=lambda: Violations(10 * FRAME_HALF_LIFE))
+    """By accused, kind and accuser."""
 
     def of(self, peer: str) -> float:
         return self.minor.of(peer) + self.grave.of(peer) + self.shares.of(peer)
@@ -72,7 +76,7 @@ class Dossier:
 
     def clear(self, peer: str) -> None:
         for violations in vars(self).values():
-            violations.counts.pop(peer, None)
+            violations.counts = {key: count for key, count in violations.counts.items() if not key.startswith(peer)}
 
 
 @dataclass
@@ -86,7 +90,18 @@ class Finding:
     """The frames that an odd but honest one was computed from. The lie may be among them."""
 
 
-_Case = tuple[str, str, bytes, int, bool]
+@dataclass(frozen=True)
+class _Case:
+    submit: Submit
+    receipt: Receipt
+    age_steps: float
+
+    @property
+    def accused(self) -> str:
+        return self.submit.receipt.signer
+
+
+_Key = tuple[str, str, bytes, int, bool]
 Orders = list[tuple[str, Frame]]
 Hearing = Generator[Orders, Sequence[Opinion | None], Finding]
 
@@ -96,8 +111,7 @@ class Tribunal:
         self.record = record
         self._config, self._roll, self._random = config, roll, random.Random(seed)
         self._honest: defaultdict[tuple[int, str], deque[float]] = defaultdict(lambda: deque(maxlen=_HISTORY))
-        self._heard: OrderedDict[_Case, None] = OrderedDict()
-        self._withheld_from: defaultdict[str, set[str]] = defaultdict(set)
+        self._heard: OrderedDict[_Key, None] = OrderedDict()
 
     def sentence(self, peer: str) -> tuple[Action, str] | None:
         """What is to be done with the peer now, and why."""
@@ -110,14 +124,16 @@ class Tribunal:
                 "other volunteers found its tensors, or its accusations, false again and again.",
             )
         # A slow link can look like this too, so it is never a reason to ban.
-        if record.withheld.of(peer) > 2 * limit and len(self._withheld_from[peer]) > 1:
+        if record.withheld.of(peer) > 2 * limit:
             return "quarantine", "auditors could not get its work from it."
         return None
 
-    def hear(self, accuser: str, submit: Submit, receipt: Receipt, payload: bytes) -> Hearing:
-        """The caller has checked the receipt, and that it is recent and was addressed to the accuser."""
+    def hear(self, submit: Submit, receipt: Receipt, payload: bytes, age_steps: float = 0.0) -> Hearing:
+        """The caller has checked the receipt, and that it is recent. The accuser is whoever it was addressed to."""
         accused, flagged, finding = submit.receipt.signer, submit.is_flag, Finding()
-        terms = receipt.terms
+        accuser, terms = receipt.to, receipt.terms
+        if terms.kind == "share" and not (terms.value and flagged):
+            return finding  # A share with no weight is from a copy that says it is behind, and moves nobody.
         if not self._is_new((accused, terms.kind, terms.text or receipt.payload, receipt.time // FRESH_S, flagged)):
             return finding
         audited = "unheard"
@@ -128,44 +144,58 @@ class Tribunal:
         has_peers = any(peer != accused for peer in self._roll.training(receipt.stage))
         if flagged and submit.doubtful and has_peers:
             seen = "unsure"
-        elif flagged and has_peers and audited not in ("forged", "gross"):
+        elif flagged and has_peers and audited not in ("forged", "far_out", "gross", "withheld"):
             order = Review(receipt=submit.receipt, tokens_bytes=submit.tokens_bytes)
             seen = yield from self._review(accuser, accused, receipt, Frame(order, payload), finding)
-        finding.verdict = self._rule(accuser, submit, audited, seen)
+        finding.verdict = self._rule(_Case(submit, receipt, age_steps), audited, seen)
         if audited == "sound" and (seen == "outside" or submit.check == "trace"):
             finding.leads = next(o.inputs for o in finding.auditors.values() if o.finding == "measured")[-1:]
         return finding
 
-    def _rule(self, accuser: str, submit: Submit, audited: str, seen: str) -> Verdict:
-        accused, record, all_at_once = submit.receipt.signer, self.record, self._config.violations
+    def _rule(self, case: _Case, audited: str, seen: str) -> Verdict:
+        record, limit, is_flag = self.record, self._config.violations, case.submit.is_flag
         if audited == "withheld":
-            record.withheld.add(accused)
-            self._withheld_from[accused].add(self._roll.voice(accuser))
-        elif audited != "unheard":
-            record.withheld.add(accused, -0.25)
-        if audited in ("forged", "gross"):
-            far_out = audited == "forged" or submit.excess >= FAR_OUT
-            record.grave.add(accused, all_at_once if far_out else all_at_once / 2)
+            # A sender forgets its frames when it restarts, and an accuser can wait for that.
+            record.withheld.add(case.accused, self._within_reach(case, "withheld", 1, 1.25 * limit))
+            return "withheld"
+        if audited != "unheard":
+            record.withheld.add(case.accused, -0.25)
+        if audited == "forged":
+            record.grave.add(case.accused, limit)
+            return "lied"
+        if audited in ("gross", "far_out"):
+            self._charge(case, record.grave, limit if audited == "far_out" and is_flag else limit / 2)
             return "lied"
         if seen == "inside":
-            record.minor.add(accuser, 0.5)
+            record.minor.add(case.receipt.to, 0.5)
             return "baseless"
         if audited == "slight" and seen == "outside":
-            record.grave.add(accused, 0.25)
-            record.minor.add(accused, 0.75)
+            self._charge(case, record.grave, 0.25)
+            self._charge(case, record.minor, 0.75)
             return "lied"
         if audited in ("sound", "slight"):
             return "cleared"
-        if seen == "outside" and submit.check == "share":
-            record.shares.add(accused, 0.5)
+        is_share = case.receipt.terms.kind == "share"
+        if seen == "outside" and (is_share or not self._config.audits):
+            self._charge(case, record.shares if is_share else record.minor, 0.5 if is_share else 1)
             return "upheld"
-        if seen == "outside":
-            record.minor.add(accused)
-            return "upheld"
-        if audited == "contested" or (submit.is_flag and seen == "unheard"):
-            record.disputed.add(accused, 1 if submit.is_flag else all_at_once / 2)
+        if audited == "contested" or (is_flag and seen in ("unheard", "outside")):
+            record.disputed.add(case.accused, 1 if is_flag else limit / 2)
             return "disputed"
-        return "withheld" if audited == "withheld" else "cleared" if submit.is_flag else "unheard"
+        return "cleared" if is_flag else "unheard"
+
+    def _charge(self, case: _Case, violations: Violations, amount: float) -> None:
+        """The weights have moved on since an old frame, so one accuser could frame a node by hoarding them."""
+        if case.age_steps > FRESH_STEPS:
+            amount = self._within_reach(case, "old", amount, self._config.violations / 2)
+        violations.add(case.accused, amount)
+
+    def _within_reach(self, case: _Case, what: str, amount: float, most: float) -> float:
+        """As much of `amount` as keeps what this accuser has brought against the accused within `most`."""
+        key, brought = f"{case.accused}/{what}/{self._roll.voice(case.receipt.to)}", self.record.brought
+        amount = max(0.0, min(amount, most - brought.of(key)))
+        brought.add(key, amount)
+        return amount
 
     def _audit(
         self, submit: Submit, receipt: Receipt, finding: Finding
@@ -196,6 +226,7 @@ class Tribunal:
         tests: dict[str, Callable[[Opinion], bool]] = {
             "forged": lambda opinion: opinion.finding == "forged",
             "withheld": lambda opinion: opinion.finding == "withheld",
+            "far_out": lambda opinion: opinion.finding == "measured" and opinion.distance > _FAR_OUT,
             "gross": lambda opinion: not _is_within(opinion, finding.tolerance or 0.0),
             "slight": lambda opinion: not _is_within(opinion, slight),
         }
@@ -238,7 +269,7 @@ class Tribunal:
                 return Opinion(finding="forged")
         return opinion
 
-    def _is_new(self, key: _Case) -> bool:
+    def _is_new(self, key: _Key) -> bool:
         """A refused microbatch is tried again through other nodes, and must not count once for each."""
         if key in self._heard:
             return False

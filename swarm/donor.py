@@ -3,6 +3,7 @@
 import asyncio
 import time
 import weakref
+from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from protocol.blueprint import Blueprint
@@ -12,6 +13,8 @@ from protocol.snapshot import Snapshot
 from swarm.link import STALL_S, Link, Refused
 
 MAX_DOWNLOADERS = 8
+_MAX_PER_PEER = 2
+"""Or one replica could keep every other donor busy, and be a newcomer's only source."""
 _SHARED_FOR_S = 60.0
 
 
@@ -25,7 +28,7 @@ class Donor:
         self._older: Callable[[], Snapshot | None] = lambda: None
         self._taken_at = 0.0
         self._lock = asyncio.Lock()
-        self._downloaders = 0
+        self._downloaders: Counter[str] = Counter()
 
     def forget(self) -> None:
         """The next download gets a new snapshot."""
@@ -34,9 +37,9 @@ class Donor:
     async def serve(self, link: Link) -> None:
         if link.stage != self._stage and link.peer != self._owner:
             raise Refused(f"only nodes of stage {self._stage} may have its weights", final=True)
-        if self._downloaders >= MAX_DOWNLOADERS:
+        if self._downloaders.total() >= MAX_DOWNLOADERS or self._downloaders[link.peer] >= _MAX_PER_PEER:
             raise Refused("too many downloads at once")
-        self._downloaders += 1
+        self._downloaders[link.peer] += 1
         try:
             async with asyncio.timeout(STALL_S):
                 request, _ = await link.expect(OpenSnapshot)
@@ -47,7 +50,7 @@ class Donor:
             await link.send(SnapshotInfo(progress=snapshot.progress), snapshot.hashes + sketch.tobytes())
             await _send_chunks(link, snapshot)
         finally:
-            self._downloaders -= 1
+            self._downloaders -= Counter([link.peer])
 
     async def _snapshot(self) -> Snapshot:
         async with self._lock:

@@ -28,6 +28,10 @@ _REQUESTS_AHEAD = 4
 _PREPARE_S = 300.0
 """Copying and hashing a large stage takes a while."""
 _STRAGGLER_S = 2.0
+_SLOW_HASHING_BYTES_PER_S = 5e7
+_MAX_SPLITS = 4
+_SPLIT_S = 0.6
+"""Donors are in different epochs for a moment after each rotation."""
 
 
 @dataclass(frozen=True)
@@ -64,23 +68,26 @@ class Download:
 
     async def fetch(self, donors: Sequence[str]) -> Snapshot | None:
         """The whole snapshot, or None once these donors bring it no further. Call it again to go on with others."""
+        splits = 0
         while missing := len(self._missing):
             with ExitStack() as links:
                 self._offers = await self._ask_all(donors[:MAX_DONORS], links)
-                if self._offers:
-                    self._choose_epoch()
+                if agreed := self._choose_epoch():
                     await self._pull_from_all()
-            if len(self._missing) >= missing:
+            if self._offers and not agreed and (splits := splits + 1) <= _MAX_SPLITS:
+                await asyncio.sleep(_SPLIT_S)
+            elif len(self._missing) >= missing:
                 return None
         return None if self._progress is None else Snapshot(self._progress, self._tensors)
 
     async def _ask_all(self, donors: Sequence[str], links: ExitStack) -> list[_Offer]:
-        """Waits for most of them, so that the quickest cannot be the only witness."""
+        """Gives most of them time enough to answer, so that the quickest cannot be the only witness."""
+        enough_s = 2 * _STRAGGLER_S + 4 * sum(self._blueprint.sizes.values()) / _SLOW_HASHING_BYTES_PER_S
         pending = {asyncio.create_task(self._ask(donor, links)) for donor in donors}
         offers: list[_Offer] = []
         try:
             while pending:
-                patience_s = _STRAGGLER_S if len(offers) > len(pending) else None
+                patience_s = _STRAGGLER_S if len(offers) > len(pending) else enough_s if offers else None
                 done, pending = await asyncio.wait(pending, timeout=patience_s, return_when=asyncio.FIRST_COMPLETED)
                 if not done:
                     break
@@ -108,16 +115,19 @@ class Download:
         sketch = np.nan_to_num(np.frombuffer(payload, "<f4", offset=hash_bytes)).reshape(blueprint.sketch_shape)
         return _Offer(link, info.progress, payload[:hash_bytes], seed, sketch)
 
-    def _choose_epoch(self) -> None:
-        """The median offer's, since no one donor can choose that."""
+    def _choose_epoch(self) -> bool:
+        """That of most offers, if there is one. A donor that is alone in its epoch would have no witness."""
         offered = sorted((offer.progress for offer in self._offers), key=lambda p: (p.epoch, p.run_tokens))
-        chosen = offered[(len(offered) - 1) // 2]
+        chosen = offered[(len(offered) - 1) // 2] if offered else None
+        if chosen is None or 2 * sum(progress.epoch == chosen.epoch for progress in offered) <= len(offered):
+            return False
         if self._progress is not None and self._progress.epoch != chosen.epoch:
             again = sorted(self._blueprint.turning.intersection(range(len(self._chunks))) - self._missing)
             self._missing.update(again)
             self._turns = deque(sorted(self._missing))
         if self._progress is None or self._progress.epoch != chosen.epoch:
             self._progress = chosen
+        return True
 
     async def _pull_from_all(self) -> None:
         pending = {asyncio.create_task(self._pull(offer)) for offer in self._offers}

@@ -20,7 +20,12 @@ def main() -> None:
     parser = parser_for("byzantine", __doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--attacks", nargs="+", choices=[a.name for a in ATTACKS], metavar="NAME", help="default: all")
-    parser.add_argument("--seed", type=int, default=1, help="the detector was tuned with 0, on the default text")
+    parser.add_argument(
+        "--seed",
+        type=int,
+        default=1,
+        help="the detector was tuned with 0 and the default text, so report on another of each",
+    )
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a manifest key")
     parser.add_argument("--jobs", type=int, default=1, help="attacks to run at once")
     arguments = parser.parse_args()

@@ -84,7 +84,7 @@ class Arena(Simulator):
             return
         self.tribunal.record.forgive(self.steps - self._forgiven_at, self.manifest.microbatches_per_step)
         self._forgiven_at = self.steps
-        hearing = self.tribunal.hear(receipt.to, submit, receipt, payload)
+        hearing = self.tribunal.hear(submit, receipt, payload)
         try:
             orders = next(hearing)
             while True:

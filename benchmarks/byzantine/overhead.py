@@ -9,15 +9,15 @@ from benchmarks.convergence.trials import Text
 from benchmarks.simulator import Conditions
 from protocol.presets import configure
 
-_WARM_UP_STEPS = 2
+_WARM_UP_STEPS = 1
 _SLICE_STEPS = 0.25
 
 
-def measure(text: Text, changes: Mapping[str, Any], steps: int = 12) -> dict[str, float]:
+def measure(text: Text, changes: Mapping[str, Any], steps: int = 9) -> dict[str, float]:
     """The three swarms take turns, so that the machine's noise falls on all alike. They train the same tokens."""
     defences = {"none": {"sentinel.enabled": False}, "full": {}, "no_audits": {"sentinel.audits": False}}
     arenas = {
-        name: Arena(configure("small", {**changes, **settings}), text, Conditions(replicas=2))
+        name: Arena(configure("small", {**changes, **settings}), text, Conditions(replicas=3))
         for name, settings in defences.items()
     }
     spent_s, step = dict.fromkeys(arenas, 0.0), 0.0

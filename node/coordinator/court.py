@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections import Counter
+from collections import Counter, deque
 
 from node.coordinator.office import Office
 from node.flags import Flag, StoredFlag, store_flag
@@ -21,6 +21,7 @@ from swarm.network import Network
 log = logging.getLogger(__name__)
 
 MAX_CASES_PER_ACCUSER = 4
+_MAX_BURST = 32
 _OPINION_S = 45.0
 _MAX_AGE_S = FRESH_S + 30
 
@@ -33,6 +34,8 @@ class Court:
         self._tribunal = Tribunal(state.manifest.sentinel, self, state.dossier, secrets.randbits(63))
         self._max_bytes = max_evidence_bytes(state.manifest)
         self._open: Counter[str] = Counter()
+        self._recent_steps: deque[tuple[float, float]] = deque(maxlen=_MAX_AGE_S)
+        self._brought: dict[str, float] = {}
         network.handlers[Lane.AUDIT] = self._serve
 
     def voice(self, peer: str) -> str:
@@ -53,12 +56,17 @@ class Court:
             replicas = max(len(self._roster.present()) / state.manifest.stages, 1)
             steps = max(state.tokens - tokens, 0) / state.manifest.pipeline.tokens_per_step / replicas
             state.dossier.forgive(steps, state.manifest.microbatches_per_step)
-            tokens = state.tokens
+            tokens, earned = state.tokens, steps * state.manifest.microbatches_per_step
+            self._recent_steps.append((time.time(), steps))
+            self._brought = {peer: count - earned for peer, count in self._brought.items() if count > earned}
 
     async def _serve(self, link: Link) -> None:
         accuser = link.peer
         if accuser not in self._state.peers or self._open[accuser] >= MAX_CASES_PER_ACCUSER:
             raise Refused("no more cases from this peer now")
+        if self._brought.get(accuser, 0) >= _MAX_BURST:
+            raise Refused("this peer has brought more cases than it can have received frames")
+        self._brought[accuser] = self._brought.get(accuser, 0) + 1
         self._open[accuser] += 1
         try:
             async with asyncio.timeout(STALL_S):
@@ -78,7 +86,8 @@ class Court:
         return recent and parties and signed.signer != receipt.to and not self._sanctions.of(signed.signer)
 
     async def _hear(self, submit: Submit, receipt: Receipt, payload: bytes) -> Verdict:
-        hearing = self._tribunal.hear(receipt.to, submit, receipt, payload)
+        age_steps = sum(steps for second, steps in self._recent_steps if second > receipt.time + 1)
+        hearing = self._tribunal.hear(submit, receipt, payload, age_steps)
         try:
             orders = next(hearing)
             while True:

@@ -90,9 +90,16 @@ class Engine:
         self._inbox.put(lambda: action(self._replica))
 
     async def call(self, action: Callable[[Replica], T]) -> T:
-        """Run `action` between two pieces of work."""
+        """Run `action` between two pieces of work. A BadFrame goes to the caller, and does not stop the thread."""
         result: asyncio.Future[T] = self._loop.create_future()
-        self.post(lambda replica: self._on_loop(partial(result.set_result, action(replica))))
+
+        def run(replica: Replica) -> None:
+            try:
+                self._on_loop(partial(result.set_result, action(replica)))
+            except BadFrame as error:
+                self._on_loop(partial(result.set_exception, error.with_traceback(None)))
+
+        self.post(run)
         either: list[asyncio.Future[Any]] = [result, self._ended]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not result.done():

@@ -13,7 +13,7 @@ from swarm.network import Network
 
 log = logging.getLogger(__name__)
 
-_MAX_WEIGHT_RATIO = 16
+_MAX_WEIGHT_RATIO = 4
 
 
 async def merged_weights(

@@ -31,6 +31,8 @@ class Wiring:
             self._rules(Lane.PIPE, replica.pipeline.payloads.forward_bytes, self._stage - 1),
             self._rules(Lane.AVERAGE, self._share_bytes, self._stage),
         ]
+        if replica.guard is not None:
+            replica.guard.is_member = lambda peer: session.directory.get(peer) is not None
         sinks = Sinks(self._send, on_outcome, self._on_bad_frame, self._submit, session.standing.vouched.update)
         self.engine = Engine(session.manifest, replica, sinks, session.settings.limits.tokens_per_s)
         self.hearings = Hearings(session, self._stage, self.engine)

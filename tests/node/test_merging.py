@@ -19,7 +19,7 @@ async def test_the_final_average_leaves_out_poison_and_a_poisoned_average_is_not
             return await merged_weights(me, BLUEPRINT, Merge(peers=others, keep_own=keep_own), filled(1), 0.01)
 
         assert np.allclose(await merged(honest, liar), 1.05)
-        assert np.allclose(await merged(boaster), 1 + 0.1 * 16 / 17)
+        assert np.allclose(await merged(boaster), 1 + 0.1 * 4 / 5)
         with pytest.raises(Refused) as refusal:
             await merged(liar, keep_own=False)
         assert refusal.value.final

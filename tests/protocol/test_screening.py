@@ -56,6 +56,22 @@ def test_one_poisoned_replica_is_flagged_and_moves_nobody(poison):
     assert stage.flags_against(name) > 10
 
 
+def test_a_partner_that_asks_again_and_again_and_boasts_of_its_weight_moves_a_replica_only_so_far():
+    stage = Stage(4)
+    stage.run(12)
+    (name, liar), (victims_name, victim), *_ = stage.nodes.items()
+    before = victim.trainer.weights.clone()
+    liar.averager.set_partners([victims_name])
+    liar.averager.weight = lambda now: 1e12
+    stage.nodes = {name: liar, victims_name: victim}
+    victim.averager.stepped = lambda now: None
+    for _ in range(60):
+        liar.replace_weights(0.9 * victim.trainer.weights)
+        liar.averager._credit, stage.now = 1, stage.now - 1
+        stage.run(1)
+    assert 0.8 < victim.trainer.weights.norm() / before.norm() < 0.99
+
+
 def test_an_honest_copy_that_has_strayed_gives_up_its_weight_and_finds_its_way_back():
     stage = Stage(4)
     stage.run(6)

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from protocol.audit import audit, case_file
+from protocol.audit import audit, case_file, review
 from protocol.errors import BadFrame
 from protocol.framing import Frame, Lane
 from protocol.guard import text_of
-from protocol.messages.sentinel import Audit
+from protocol.messages.sentinel import Audit, Review
 from protocol.messages.training import Abort
 from protocol.monitor import Monitor
-from protocol.receipts import FRESH_S, Terms, open_receipt
+from protocol.receipts import FRESH_S, Notary, Terms, open_receipt
 from protocol.references import reference_size
 from protocol.replica import Replica
 from tests.support import RUN, identity, micro, seat
@@ -91,6 +91,8 @@ def test_a_flagged_tensor_reaches_no_weight_or_reference_and_its_taint_spares_th
     assert open_receipt(abort.message.taint, run=RUN.peer_id, payload=onward.payload).to == name(last)
     assert first.guard.culprit(abort.message.taint, batch(100)) == name(middle)
     assert first.guard.culprit(abort.message.taint, batch(101)) is None
+    first.guard.is_member = lambda peer: False
+    assert first.guard.culprit(abort.message.taint, batch(100)) is None
 
 
 def test_an_abort_with_no_genuine_taint_counts_against_its_sender_and_the_microbatch_is_tried_again():
@@ -193,6 +195,26 @@ def test_an_audit_covers_the_first_stages_tokens_and_the_last_stages_loss():
         file = case_file(last.guard.notary, order.receipt.signature)
         errors.append(audit(Replica(MANIFEST, 2, seat(8)), order, file).loss_error)
     assert errors[0] < 1e-5 and errors[1] > 0.5
+
+
+def test_made_up_evidence_neither_stops_a_juror_nor_shields_a_liar():
+    _, middle, last = chain = chain_of(0, 1, 2)
+    onward, back = round_trip(chain, 0)
+    without_ids = Review(receipt=receipt_of(last, middle, back, 0, "backward"), tokens_bytes=0)
+    assert review(Replica(MANIFEST, 1, seat(8)), without_ids, back.payload).distance == 0
+
+    def signed_by(notary, stage, to, terms, answers=()):
+        seal = notary.seal(to.guard.notary.peer_id, terms, onward.payload, answers)
+        return Notary(RUN.peer_id, identity(stage + 1), stage + 1).check(notary.peer_id, terms, seal, onward.payload)
+
+    terms = Terms(kind="forward", number=9, epoch=0, text=text_of(batch(0)))
+    for signer, epoch, finding in [("stranger", 999, "withheld"), (1, 0, "forged")]:
+        source = signed_by(
+            Notary(RUN.peer_id, identity(signer), 0), 0, middle, terms.model_copy(update={"epoch": epoch})
+        )
+        order = Audit(receipt=signed_by(middle.guard.notary, 1, last, terms, [source]).signed, seed=1)
+        file = case_file(middle.guard.notary, order.receipt.signature)
+        assert audit(Replica(MANIFEST, 1, seat(8)), order, file).finding == finding
 
 
 @pytest.mark.parametrize("value", [0.0, 1e-40, 3e38])

@@ -37,13 +37,13 @@ class Bench:
     def has_held(self, peer, stage):
         return True
 
-    def hear(self, times=1, *, check="size", excess=2.0, doubtful=False, number=None):
+    def hear(self, times=1, *, check="size", excess=2.0, doubtful=False, number=None, age_steps=0, by=ACCUSER):
         for _ in range(times):
             text = (next(self.numbers) if number is None else number).to_bytes(16)
             terms = Terms(kind="forward", number=0, epoch=0, text=text)
-            receipt = Receipt(run=RUN.peer_id, stage=0, to=ACCUSER, terms=terms, time=0, basis=b"", payload=b"")
+            receipt = Receipt(run=RUN.peer_id, stage=0, to=by, terms=terms, time=0, basis=b"", payload=b"")
             submit = Submit(receipt=ACCUSED.sign(receipt), check=check, excess=excess, doubtful=doubtful)
-            hearing = self.tribunal.hear(ACCUSER, submit, receipt, b"")
+            hearing = self.tribunal.hear(submit, receipt, b"", age_steps)
             try:
                 orders = next(hearing)
                 while True:
@@ -67,7 +67,7 @@ class Bench:
         (Bench([NEAR, NEAR], [INSIDE, INSIDE]), "baseless", [None, "ban"]),
         (Bench([NEAR, NEAR], [OUTSIDE, OUTSIDE]), "cleared", [None, None]),
         (Bench([NEAR, NEAR, FAR], [INSIDE]), "cleared", [None, None]),
-        (Bench([FAR]), "disputed", [None, None]),
+        (Bench([FAR], [OUTSIDE, OUTSIDE]), "disputed", [None, None]),
         (Bench([FAR, FAR], one_volunteer=True), "disputed", [None, None]),
         (Bench([], [OUTSIDE, OUTSIDE]), "disputed", [None, None]),
         (Bench([None, None], [None]), "disputed", [None, None]),
@@ -81,10 +81,18 @@ def test_only_a_majority_of_two_or_more_volunteers_convicts(bench, verdict, sent
 
 
 def test_one_lie_bans_only_if_it_is_far_out():
-    for excess, sentence in [(2.0, None), (100.0, "ban")]:
-        bench = Bench([FAR, FAR])
-        bench.hear(excess=excess)
+    for distance, sentence in [(2.0, None), (6.0, "ban")]:
+        bench = Bench(2 * [FAR.model_copy(update={"distance": distance})])
+        bench.hear(excess=1000.0)
         assert bench.sentences()[0] == sentence
+
+
+def test_one_accuser_cannot_convict_with_frames_that_it_hoarded():
+    bench = Bench([FAR, FAR])
+    assert bench.hear(50, age_steps=100) == "lied"
+    assert bench.sentences() == [None, None]
+    bench.hear(age_steps=100, by=identity("another").peer_id)
+    assert bench.sentences()[0] == "ban"
 
 
 def test_violations_are_forgiven_and_a_microbatch_counts_once():
@@ -104,6 +112,8 @@ def test_a_doubtful_flag_counts_against_nobody_unless_an_audit_bears_it_out():
 
 
 def test_work_that_auditors_cannot_fetch_is_never_a_reason_to_ban():
-    bench = Bench([WITHHELD, WITHHELD])
-    assert bench.hear(50, check="sample") == "withheld"
+    bench = Bench([WITHHELD, WITHHELD], [OUTSIDE, OUTSIDE])
+    assert bench.hear(50) == "withheld"
     assert bench.sentences() == [None, None]
+    bench.hear(50, by=identity("another").peer_id)
+    assert bench.sentences()[0] == "quarantine"
