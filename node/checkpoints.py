@@ -44,7 +44,9 @@ class Checkpoint:
 
 
 def checkpoint_bytes(manifest: Manifest, stage: int) -> int:
-    return 4 * sum(state_sizes(manifest, stage).values())
+    """A run that never trains keeps only weights."""
+    sizes = state_sizes(manifest, stage)
+    return 4 * (sum(sizes.values()) if manifest.tokens else sizes["weights"])
 
 
 class CheckpointStore:

@@ -46,7 +46,7 @@ def render_needs(manifest: Manifest) -> RenderableType:
 
 def _cells(manifest: Manifest, stage: int) -> list[str]:
     parameters, upload = sum(param.size for param in stage_params(manifest, stage)), upload_per_token(manifest, stage)
-    download = checkpoint_bytes(manifest, stage) if manifest.tokens else 4 * parameters
+    download = checkpoint_bytes(manifest, stage)
     sizes = map(size_text, (device_bytes(manifest, stage), disk_bytes(manifest, stage), download))
     links = (link_text(_TOKENS_PER_S * each) for each in (upload.pipeline, upload.averaging) if manifest.tokens)
     return [count_text(parameters), *sizes, *links]

@@ -36,6 +36,7 @@ _FIRST_GUESS = 0.7
 _MAX_USUAL = 1.0
 _GROSS_LOSS_ERROR = 0.3
 _WELL_INSIDE = 0.5
+_ODD = 0.6
 _NEAR_FENCE = 0.9
 _WELL_OUTSIDE = 1.5
 _HISTORY = 32
@@ -169,7 +170,7 @@ class Tribunal:
         if seen == "inside":
             record.minor.add(case.receipt.to, 0.5)
             return "baseless"
-        if audited == "slight" and seen == "outside":
+        if audited == "slight" and seen in ("outside", "odd"):
             self._charge(case, record.grave, 0.25)
             self._charge(case, record.minor, 0.75)
             return "lied"
@@ -253,6 +254,8 @@ class Tribunal:
             return "inside"
         if _carries((excess >= _NEAR_FENCE for excess in finding.witnesses.values()), 1):
             return "outside"
+        if _carries((excess >= _ODD for excess in finding.witnesses.values()), 2):
+            return "odd"
         return "unsure" if finding.witnesses else "unheard"
 
     def _panel(self, stage: int, *parties: str) -> list[str]:

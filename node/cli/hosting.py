@@ -46,6 +46,7 @@ def coordinator(
     announce: options.Announce = None,
     http: options.Http = None,
     wait_for: Annotated[int, Option(metavar="N", min=0, help="Begin only when this many nodes are ready.")] = 0,
+    end: Annotated[bool, Option("--end", help="Do not serve the frozen model: thank the volunteers and exit.")] = False,
     circuit_limit: Annotated[str, Option(metavar="SIZE", help="Cut a relayed connection after this much.")] = "4GiB",
     upnp: options.Upnp = False,
     log: options.Log = "auto",
@@ -72,8 +73,8 @@ def coordinator(
         with importing():
             from node.coordinator.daemon import Coordinator, CoordinatorSettings
 
-        daemon = Coordinator(folder, CoordinatorSettings(address, announced, metrics, wait_for, upnp, circuit_bytes))
-        run_daemon(daemon.run)
+        settings = CoordinatorSettings(address, announced, metrics, wait_for, upnp, circuit_bytes, end)
+        run_daemon(Coordinator(folder, settings).run)
 
 
 def invite(

@@ -81,7 +81,7 @@ class Backups:
         """One stage at a time, since each is held in memory until it is whole."""
         async with self._taking:
             snapshot = await Download(network, self._blueprints[stage]).fetch(peers)
-            if snapshot is None:
+            if snapshot is None or snapshot.progress.epoch > self._state.epoch:
                 return False
             async with self._locks[stage]:
                 if not await asyncio.to_thread(self._stores[stage].save, Checkpoint(snapshot)):
@@ -91,7 +91,9 @@ class Backups:
         return True
 
     async def serve(self, link: Link) -> None:
-        if link.stage is None or link.stage >= len(self._donors):
+        """A grant outlives a move or a farewell, so our own record decides."""
+        record = self._state.peers.get(link.peer)
+        if link.stage is None or record is None or record.stage != link.stage or record.left:
             raise Refused("only nodes of a stage may have its weights")
         await self._donors[link.stage].serve(link)
 

@@ -29,7 +29,8 @@ _EVALUATIONS = 3
 
 
 class Conductor:
-    def __init__(self, office: Office, network: Network, wait_for: int) -> None:
+    def __init__(self, office: Office, network: Network, wait_for: int, *, end: bool = False) -> None:
+        self._serves = office.state.manifest.serves and not end
         self._state, self._roster, self._backups, self._network = office.state, office.roster, office.backups, network
         self._stages, self._wait_for = range(office.state.manifest.stages), wait_for
 
@@ -48,7 +49,7 @@ class Conductor:
                 state.phase = "draining"
             # A stage that is restored from older weights takes the count back below the budget.
             await first_of(self._finish(), until(lambda: state.tokens < state.manifest.tokens))
-            ended: Phase = "serving" if state.manifest.serves else "finished"
+            ended: Phase = "serving" if self._serves else "finished"
             state.phase = "training" if state.tokens < state.manifest.tokens else ended
         log.info("The run is finished: %d tokens, held-out loss %.4f", state.tokens, state.val_loss or math.nan)
         await until(lambda: not self._roster.present(), _FAREWELL_S)
@@ -65,7 +66,7 @@ class Conductor:
     async def _serve(self) -> None:
         """Until a restored stage takes the count back below the budget, or the manifest no longer asks for it."""
         state = self._state
-        if not state.manifest.serves:
+        if not self._serves:
             # We have just started, and the nodes need time to come and hear of the end.
             expected = [p for p, r in state.peers.items() if r.ticket_expires > time.time() and not r.left]
             state.phase = "finished"

@@ -49,6 +49,7 @@ class CoordinatorSettings:
     wait_for: int = 0
     upnp: bool = False
     circuit_bytes: int = HostConfig.circuit_bytes
+    end: bool = False
 
 
 class Coordinator:
@@ -108,7 +109,7 @@ class Coordinator:
                 known.save(self._folder.addresses_file)
                 for address in host.addresses:
                     log.info("Listening at %s/p2p/%s", address, run)
-                conductor = Conductor(office, network, settings.wait_for)
+                conductor = Conductor(office, network, settings.wait_for, end=settings.end)
                 service = Service(office, network, conductor.evaluate)
                 hatch = Hatch(service.answer, service.max_request_bytes).run(self._folder)
                 async with alongside(

@@ -41,6 +41,7 @@ from swarm.relay import dial_back
 log = logging.getLogger(__name__)
 
 _RIVAL_WAIT_S = 3.0
+_ROLL_CALL_S = 8.0
 
 
 class Desk:
@@ -50,6 +51,7 @@ class Desk:
         self._sanctions, self._keykeeper = office.sanctions, office.keykeeper
         self._manifest = office.identity.sign(office.state.manifest)
         self._reporting: dict[str, Link] = {}
+        self._opened_at = time.monotonic()
         network.handlers |= {
             Lane.DOOR: self._door,
             Lane.CONTROL: self._control,
@@ -117,9 +119,11 @@ class Desk:
                 assert grant is not None
                 return Granted(grant=grant)
             case Restored():
+                await self._roll_call(peer)
                 self._rewind(peer, request.run_tokens)
                 return self._directive(peer)
             case AskKeys():
+                await self._roll_call(peer)
                 return self._keykeeper.keys(peer, request)
             case AskOrigin():
                 return self._keykeeper.origin(peer, request.stage)
@@ -128,13 +132,22 @@ class Desk:
             case DialBack():
                 return Dialled(reached=await dial_back(link.address, request.port))
             case BackUp() if link.stage is not None:
+                await self._roll_call(peer)
                 needed = self._backups.enabled and set(self._roster.training(link.stage)) <= {peer}
-                needed &= self._state.phase != "serving" or not self._backups.has(link.stage)
+                # Nothing may replace the snapshot that a stage's replicas agreed on at the end.
+                needed &= self._state.phase in ("waiting", "training") or not self._backups.has(link.stage)
                 if needed and link.stage == self._state.peers[peer].stage:
                     await self._backups.take(self._network, link.stage, [peer])
                 return Done()
             case _:
                 raise link.unsolicited(request)
+
+    async def _roll_call(self, peer: str) -> None:
+        """Just after our start, the first node to report would pass for its stage's only one."""
+        peers = self._state.peers
+        others = [p for p, r in peers.items() if r.stage == peers[peer].stage and p != peer and not r.left]
+        if (left_s := self._opened_at + _ROLL_CALL_S - time.monotonic()) > 0:
+            await until(lambda: all(other in self._roster.contacts for other in others), left_s)
 
     def _on_report(self, peer: str, report: Report) -> None:
         ledger = self._state.ledger
@@ -173,7 +186,12 @@ class Desk:
     def _rewind(self, peer: str, run_tokens: int) -> None:
         """While the stage is empty nothing trains, so being told twice changes nothing."""
         state, stage = self._state, self._state.peers[peer].stage
-        if stage is not None and not self._roster.training(stage) and run_tokens < state.tokens:
+        if (
+            stage is not None
+            and state.phase != "finished"
+            and not self._roster.training(stage)
+            and run_tokens < state.tokens
+        ):
             log.warning(
                 "Stage %d has lost its last %d tokens, so the run trains them again", stage, state.tokens - run_tokens
             )

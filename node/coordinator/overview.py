@@ -70,14 +70,17 @@ class Overview:
 
     def _peer(self, peer: str, record: PeerRecord) -> PeerStatus:
         report, totals = self._roster.report_of(peer), record.totals
-        missing = "left" if record.left else "lost" if record.incarnation else "joining"
+        state = "left" if record.left else "lost" if record.incarnation else "joining"
+        if report is not None:
+            # Only a decree makes a peer one of these two, and not its own word.
+            state = "joining" if report.state in ("banned", "quarantined") else report.state
         dossier, manifest = self._state.dossier, self._state.manifest
         return PeerStatus(
             id=peer,
             name=record.name,
             invite=record.invite,
             stage=record.stage if report is None else report.stage,
-            state=self._sanctions.of(peer) or (missing if report is None else report.state),
+            state=self._sanctions.of(peer) or state,
             tokens=totals.tokens,
             credited_tokens=record.credited * manifest.microbatch_tokens,
             tokens_per_s=0.0 if report is None else report.tokens_per_s,

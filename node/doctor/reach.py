@@ -39,13 +39,15 @@ async def check_network(settings: WorkerSettings, invite: Invite | None, member:
         try:
             async with start_host(HostConfig(key, listen)) as host:
                 started = Finding("p2pd", "ok", f"The libp2p daemon starts, and can listen on {listen.host}.")
-                return [started, *await _check_coordinator(host, invite, member)]
+                return [started, *await _check_coordinator(host, settings, invite, member)]
         except (SwarmError, OSError) as error:
             fix = "Run `pip install --force-reinstall --no-deps hivemind==1.1.12`, on a disk that allows programs."
             return [Finding("p2pd", "fail", str(error), fix), check_clock(None)]
 
 
-async def _check_coordinator(host: Host, invite: Invite | None, member: Membership | None) -> list[Finding]:
+async def _check_coordinator(
+    host: Host, settings: WorkerSettings, invite: Invite | None, member: Membership | None
+) -> list[Finding]:
     if invite is None:
         return [Finding("coordinator", "skip", "To check the way there, run `swarm doctor INVITE`."), check_clock(None)]
     network = Network(host, invite.run, Traffic())
@@ -62,7 +64,8 @@ async def _check_coordinator(host: Host, invite: Invite | None, member: Membersh
         return [_unreachable(invite), check_clock(None)]
     round_trip_s = answered_at - asked_at
     reached = Finding("coordinator", "ok", f"It answers in {1000 * round_trip_s:.0f} ms. The run is {probed.state}.")
-    if member is None and invite.expires < answered_at:
+    has_joined = member is not None or (settings.folder / "runs" / invite.run).is_dir()
+    if not has_joined and invite.expires < answered_at:
         reached = Finding("coordinator", "fail", "It answers, but the invite has expired.", "Ask for a new invite.")
     clock = check_clock((asked_at + answered_at) / 2 - probed.time, round_trip_s)
     return [reached, await _check_inbound(host, invite, member), clock]

@@ -13,6 +13,7 @@ from node.worker.machine import is_out_of_memory
 from node.worker.session import Session
 from protocol.errors import BadFrame
 from protocol.framing import Frame, Lane
+from protocol.generation import piece_tokens
 from protocol.inference import Leg
 from protocol.messages.common import Done
 from protocol.messages.serving import MAX_SESSIONS, Connect, JoinSession, OpenSession, Piece
@@ -110,7 +111,7 @@ class Server:
         if self._max_tokens_per_s:
             now = time.monotonic()
             starts_at = max(now, self._free_at)
-            self._free_at = starts_at + piece.count / self._max_tokens_per_s
+            self._free_at = starts_at + min(piece.count, piece_tokens(self._manifest)) / self._max_tokens_per_s
             await asyncio.sleep(starts_at - now)
 
 

@@ -13,8 +13,8 @@ from tests.support import RUN, identity
 
 ACCUSED, ACCUSER = identity("accused"), identity("accuser").peer_id
 SKETCH = np.ones(SKETCH_VALUES, "<f4").tobytes()
-NEAR, FAR = (Opinion(finding="measured", distance=distance, sketch=SKETCH) for distance in (0.1, 2.0))
-INSIDE, OUTSIDE = (Opinion(finding="measured", distance=excess) for excess in (0.2, 3.0))
+NEAR, OFF, FAR = (Opinion(finding="measured", distance=distance, sketch=SKETCH) for distance in (0.1, 0.6, 2.0))
+INSIDE, ODD, OUTSIDE = (Opinion(finding="measured", distance=excess) for excess in (0.2, 0.7, 3.0))
 WITHHELD = Opinion(finding="withheld")
 
 
@@ -63,6 +63,7 @@ class Bench:
         (Bench([FAR, FAR]), "lied", ["ban", None]),
         (Bench([FAR, FAR], penalty="quarantine"), "lied", ["quarantine", None]),
         (Bench([FAR, FAR, NEAR], [INSIDE]), "lied", ["ban", None]),
+        (Bench([OFF, OFF], [ODD, ODD]), "lied", ["ban", None]),
         (Bench([NEAR], [OUTSIDE], audits=False), "upheld", ["ban", None]),
         (Bench([NEAR, NEAR], [INSIDE, INSIDE]), "baseless", [None, "ban"]),
         (Bench([NEAR, NEAR], [OUTSIDE, OUTSIDE]), "cleared", [None, None]),

@@ -7,10 +7,11 @@ from benchmarks.cluster import Machine
 from node.checkpoints import CheckpointStore
 from protocol.layout import memory_bytes
 from tests.support import forked_swarm, patched
+from tests.system.conftest import NO_FALSE_FLAGS
 
 
 def test_training_goes_on_as_workers_join_freeze_die_and_leave(start_run):
-    cluster = start_run()
+    cluster = start_run(**NO_FALSE_FLAGS)
     cluster.coordinator("--wait-for", "4")
     cluster.workers(4)
     cluster.wait_for_tokens(40_000)

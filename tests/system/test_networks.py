@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 from tests.support import swarm
-from tests.system.conftest import PACE
+from tests.system.conftest import NO_FALSE_FLAGS, PACE
 
 
 def blind(machine, folder):
@@ -28,7 +28,7 @@ def test_a_run_crosses_machines_that_share_no_folder(internet, start_run):
 
 
 def test_two_nodes_behind_separate_nats_train_through_circuit_resets(internet, start_run):
-    cluster = start_run(tokens=80_000)
+    cluster = start_run(tokens=80_000, **NO_FALSE_FLAGS)
     # Each direction carries over ten bytes a token, so the circuit is cut at least four times.
     cluster.coordinator("--circuit-limit", "200kB", machine=internet.host())
     workers = [cluster.worker("--max-speed", "20000", machine=internet.home()) for _ in range(2)]

@@ -40,8 +40,11 @@ async def ask_for_keys(cluster, worker, stage):
             await network.close()
 
 
+from tests.system.conftest import NO_FALSE_FLAGS
+
+
 def test_training_goes_on_through_rotations_that_nodes_miss(start_run, forks):
-    cluster = start_run(rotation__interval_s=0.25, checkpoint_s=3600)
+    cluster = start_run(rotation__interval_s=0.25, checkpoint_s=3600, **NO_FALSE_FLAGS)
     manifest, run = cluster.manifest, cluster.folder.identity()
     cluster.coordinator("--wait-for", "3")
     cluster.workers(3)

@@ -141,5 +141,7 @@ def test_a_sealed_run_with_no_budget_is_used_only_through_its_swarm(start_run, f
     np.testing.assert_allclose(live.logits(PROMPT), logits, atol=1e-4)
 
     coordinator.stop()
+    assert run.coordinator("--end").process.wait(60) == 0
+    assert newcomer in replicas[:1] or newcomer.process.wait(60) == 0
     assert not list(run.folder.snapshots.rglob("*.safetensors"))
     assert_one_clear_line(forked_swarm(forks, "eval", run.folder.path), "sealed", "live swarm")
