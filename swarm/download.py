@@ -29,7 +29,7 @@ _PREPARE_S = 300.0
 """Copying and hashing a large stage takes a while."""
 _STRAGGLER_S = 2.0
 _SLOW_HASHING_BYTES_PER_S = 5e7
-_MAX_SPLITS = 4
+_MAX_SPLITS = 3
 _SPLIT_S = 0.6
 """Donors are in different epochs for a moment after each rotation."""
 
@@ -72,9 +72,10 @@ class Download:
         while missing := len(self._missing):
             with ExitStack() as links:
                 self._offers = await self._ask_all(donors[:MAX_DONORS], links)
-                if agreed := self._choose_epoch():
+                if chosen := self._choose_epoch(insist=splits < _MAX_SPLITS):
                     await self._pull_from_all()
-            if self._offers and not agreed and (splits := splits + 1) <= _MAX_SPLITS:
+            if self._offers and not chosen:
+                splits += 1
                 await asyncio.sleep(_SPLIT_S)
             elif len(self._missing) >= missing:
                 return None
@@ -115,12 +116,19 @@ class Download:
         sketch = np.nan_to_num(np.frombuffer(payload, "<f4", offset=hash_bytes)).reshape(blueprint.sketch_shape)
         return _Offer(link, info.progress, payload[:hash_bytes], seed, sketch)
 
-    def _choose_epoch(self) -> bool:
-        """That of most offers, if there is one. A donor that is alone in its epoch would have no witness."""
+    def _choose_epoch(self, *, insist: bool) -> bool:
+        """That of most offers, since a donor that is alone in its epoch has no witness for what turns.
+
+        Failing that, the later one: callers know the run's epoch, so nobody can claim to be far ahead.
+        """
         offered = sorted((offer.progress for offer in self._offers), key=lambda p: (p.epoch, p.run_tokens))
-        chosen = offered[(len(offered) - 1) // 2] if offered else None
-        if chosen is None or 2 * sum(progress.epoch == chosen.epoch for progress in offered) <= len(offered):
+        if not offered:
             return False
+        chosen = offered[(len(offered) - 1) // 2]
+        if 2 * sum(progress.epoch == chosen.epoch for progress in offered) <= len(offered):
+            if insist:
+                return False
+            chosen = offered[len(offered) // 2]
         if self._progress is not None and self._progress.epoch != chosen.epoch:
             again = sorted(self._blueprint.turning.intersection(range(len(self._chunks))) - self._missing)
             self._missing.update(again)

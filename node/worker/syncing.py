@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _RECENT_STEPS = 16
 """Averaging closes a gap this small, so it is not worth a download."""
 
+_NEXT_DIRECTIVE_S = 3.0
 _DONOR_PATIENCE_S = 10.0
 _COORDINATOR_PATIENCE_S = 30.0
 
@@ -82,9 +83,12 @@ class WeightSearch:
             self._stuck_since = time.monotonic()
         if fetched is None:
             return None
-        snapshot = None
-        with suppress(ConnectionError):
-            snapshot = await caught_up(session, fetched)
+        snapshot, control, epoch = None, session.control, fetched.progress.epoch
+        # A donor may have heard of a rotation before us, but one that is further ahead has made its epoch up.
+        await until(lambda: epoch <= control.directive.epoch, _NEXT_DIRECTIVE_S)
+        if epoch <= control.directive.epoch or not control.online:
+            with suppress(ConnectionError):
+                snapshot = await caught_up(session, fetched)
         if snapshot is None:
             self._download = self._new_download()
             return None

@@ -13,7 +13,7 @@ from tests.support import RUN, identity
 
 ACCUSED, ACCUSER = identity("accused"), identity("accuser").peer_id
 SKETCH = np.ones(SKETCH_VALUES, "<f4").tobytes()
-NEAR, OFF, FAR = (Opinion(finding="measured", distance=distance, sketch=SKETCH) for distance in (0.1, 0.6, 2.0))
+NEAR, OFF, FAR = (Opinion(finding="measured", distance=distance, sketch=SKETCH) for distance in (0.1, 1.15, 2.0))
 INSIDE, ODD, OUTSIDE = (Opinion(finding="measured", distance=excess) for excess in (0.2, 0.7, 3.0))
 WITHHELD = Opinion(finding="withheld")
 

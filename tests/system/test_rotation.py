@@ -23,6 +23,7 @@ from swarm.network import Network
 from swarm.relay import start_peer
 from swarm.traffic import Traffic
 from tests.support import forked_swarm, grant_for, in_loop, seat, ticket_for
+from tests.system.conftest import NO_FALSE_FLAGS
 
 
 @in_loop
@@ -38,9 +39,6 @@ async def ask_for_keys(cluster, worker, stage):
                 await link.ask(AskKeys(stage=stage, after=cluster.status().rotations - 1), Keys)
         finally:
             await network.close()
-
-
-from tests.system.conftest import NO_FALSE_FLAGS
 
 
 def test_training_goes_on_through_rotations_that_nodes_miss(start_run, forks):
