@@ -1,25 +1,15 @@
 """The layout of what a monitor has learned, as one flat array that checkpoints keep and newcomers inherit."""
 
 import math
-from typing import Literal
+from typing import Literal, get_args
 
 from protocol.manifest import Manifest
-from protocol.messages.sentinel import Check
+from protocol.messages.sentinel import MonitorCheck
 
 Side = Literal["incoming", "outgoing"]
 """A stage's two boundaries. Activations arrive on the incoming one, and gradients on the outgoing one."""
 
-CHECKS: tuple[Check, ...] = (
-    "size",
-    "distance",
-    "standardised",
-    "signs",
-    "wasserstein",
-    "tokens",
-    "covariance",
-    "whitened",
-    "residual",
-)
+CHECKS: tuple[MonitorCheck, ...] = get_args(MonitorCheck)
 HISTORY = 128
 QUANTILES = 8
 _MAX_FEATURES = 64

@@ -121,7 +121,7 @@ WIDE = _beside(
     "wide",
     _WIDE,
     (0.0035, 0.007, 0.014),
-    [Row("wide", "Everything on, rank 14", {"boundary.rank": 14}, SWARM, candidates=_rates(0.005, 0.01, 0.02))],
+    [Row("wide", "Everything on, rank 14", {"boundary.rank": 14}, SWARM, candidates=_rates(0.01, 0.02))],
 )
 GPT2 = _beside("gpt2", _GPT2, (0.007, 0.014, 0.028), [Row("gpt2", "Everything on", {}, SWARM)])
 

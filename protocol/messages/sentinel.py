@@ -11,9 +11,7 @@ from protocol.record import Count, Measure
 FAR_OUT = 100.0
 SKETCH_VALUES = 1024
 
-Check = Literal[
-    "sample",
-    "trace",
+MonitorCheck = Literal[
     "size",
     "distance",
     "standardised",
@@ -23,8 +21,8 @@ Check = Literal[
     "covariance",
     "whitened",
     "residual",
-    "share",
 ]
+Check = Literal["sample", "trace", "share"] | MonitorCheck
 """Why a frame is heard: it was sampled, it fed a flagged one, or this check flagged it."""
 
 Verdict = Literal["lied", "upheld", "cleared", "baseless", "disputed", "withheld", "unheard"]
