@@ -1,15 +1,15 @@
 """A replica's opinion of another node's frame: it recomputes the frame, or runs its own checks on it."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-import numpy as np
 from torch import Tensor
 
 from protocol.errors import BadFrame
 from protocol.framing import Frame
 from protocol.guard import text_of
-from protocol.likeness import distance, mismatch, sample
+from protocol.likeness import mismatch, sample
 from protocol.messages.sentinel import SKETCH_VALUES, Audit, Case, Opinion, Review
 from protocol.payloads import Payloads
 from protocol.receipts import Exhibit, Notary, Receipt, basis_of, digest, open_receipt
@@ -135,7 +135,9 @@ def _recompute(
         result = keyring.convert("incoming", result, keyring.epoch, receipt.terms.epoch)
         claimed, ours = (payloads.unpack_gradient(each) for each in (output, payloads.pack_gradient(result)))
         if replica.is_last:
-            loss_error = distance(np.array([receipt.terms.value + 1]), np.array([float(loss) + 1]))
+            # A replica that lags has a higher loss, so overstating one must be three times as large to count.
+            ratio = (float(loss) + 1) / (receipt.terms.value + 1)
+            loss_error = min(max(ratio - 1, (1 / ratio - 1) / 3), 1e9) if math.isfinite(ratio) else 0.0
     return Opinion(
         finding="measured",
         distance=mismatch(claimed.numpy(), ours.numpy()),

@@ -17,7 +17,7 @@ from protocol.errors import BadFrame
 from protocol.framing import Frame
 from protocol.identity import Signed
 from protocol.likeness import mismatch
-from protocol.manifest import SentinelConfig
+from protocol.manifest import Manifest, SentinelConfig
 from protocol.messages.sentinel import SKETCH_VALUES, Audit, Opinion, Review, Submit, Verdict
 from protocol.receipts import FRESH_S, Receipt
 from protocol.violations import FRAME_HALF_LIFE, SHARE_HALF_LIFE, Violations
@@ -44,6 +44,10 @@ _REMEMBERED = 4096
 
 
 class Roll(Protocol):
+    @property
+    def steps(self) -> float:
+        """Those that the run's tokens come to for the average node."""
+
     def voice(self, peer: str) -> str:
         """Peers with the same one, such as one volunteer's nodes, have one vote between them."""
 
@@ -108,8 +112,9 @@ Hearing = Generator[Orders, Sequence[Opinion | None], Finding]
 
 
 class Tribunal:
-    def __init__(self, config: SentinelConfig, roll: Roll, record: Dossier, seed: int) -> None:
-        self.record = record
+    def __init__(self, manifest: Manifest, roll: Roll, record: Dossier, seed: int) -> None:
+        self.record, config = record, manifest.sentinel
+        self._unsettled_steps = 2 * manifest.averaging.parts / manifest.averaging.rounds_per_step
         self._config, self._roll, self._random = config, roll, random.Random(seed)
         self._honest: defaultdict[tuple[int, str], deque[float]] = defaultdict(lambda: deque(maxlen=_HISTORY))
         self._heard: OrderedDict[_Key, None] = OrderedDict()
@@ -187,6 +192,8 @@ class Tribunal:
 
     def _charge(self, case: _Case, violations: Violations, amount: float) -> None:
         """The weights have moved on since an old frame, so one accuser could frame a node by hoarding them."""
+        if self._roll.steps < self._unsettled_steps:
+            return  # The weights still change so fast that a slow replica is as far off as a liar.
         if case.age_steps > FRESH_STEPS:
             amount = self._within_reach(case, "old", amount, self._config.violations / 2)
         violations.add(case.accused, amount)

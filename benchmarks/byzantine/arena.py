@@ -39,7 +39,7 @@ class Arena(Simulator):
         self.verdicts: Counter[str] = Counter()
         self.later_text: Callable[[int], Tokens | None] = lambda sample: None
         self.on_finding: Callable[[Submit, Receipt, Finding], None] = lambda *_: None
-        self.tribunal = Tribunal(manifest.sentinel, self, Dossier(), manifest.seed)
+        self.tribunal = Tribunal(manifest, self, Dossier(), manifest.seed)
         self._stage_of = {name: node.replica.stage for name, node in self.nodes.items()}
         self._chance, self._forgiven_at = random.Random(manifest.seed), 0.0
 

@@ -44,7 +44,7 @@ class Plan:
 
 SINGLE = Plan(stages=4, replicas=4, liars=1, quiet_steps=REPLAY_STEPS, steps=180)
 MIXED = Plan(stages=4, replicas=8, liars=3, quiet_steps=40, steps=140)
-LARGE = Plan(stages=16, replicas=11, liars=4, quiet_steps=40, steps=100)
+LARGE = Plan(stages=16, replicas=11, liars=4, quiet_steps=40, steps=80)
 CLEAN = Plan(stages=4, replicas=4, liars=0, quiet_steps=0, steps=1000)
 
 

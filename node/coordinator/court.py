@@ -31,12 +31,21 @@ class Court:
         state = self._state = office.state
         self._folder, self._roster, self._sanctions = office.folder, office.roster, office.sanctions
         self._network = network
-        self._tribunal = Tribunal(state.manifest.sentinel, self, state.dossier, secrets.randbits(63))
+        self._tribunal = Tribunal(state.manifest, self, state.dossier, secrets.randbits(63))
         self._max_bytes = max_evidence_bytes(state.manifest)
         self._open: Counter[str] = Counter()
         self._recent_steps: deque[tuple[float, float]] = deque(maxlen=_MAX_AGE_S)
         self._brought: dict[str, float] = {}
         network.handlers[Lane.AUDIT] = self._serve
+
+    @property
+    def steps(self) -> float:
+        return self._state.tokens / self._step_tokens
+
+    @property
+    def _step_tokens(self) -> float:
+        manifest = self._state.manifest
+        return manifest.pipeline.tokens_per_step * max(len(self._roster.present()) / manifest.stages, 1)
 
     def voice(self, peer: str) -> str:
         record = self._state.peers[peer]
@@ -53,8 +62,7 @@ class Court:
         state, tokens = self._state, self._state.tokens
         while True:
             await asyncio.sleep(1.0)
-            replicas = max(len(self._roster.present()) / state.manifest.stages, 1)
-            steps = max(state.tokens - tokens, 0) / state.manifest.pipeline.tokens_per_step / replicas
+            steps = max(state.tokens - tokens, 0) / self._step_tokens
             state.dossier.forgive(steps, state.manifest.microbatches_per_step)
             tokens, earned = state.tokens, steps * state.manifest.microbatches_per_step
             self._recent_steps.append((time.time(), steps))

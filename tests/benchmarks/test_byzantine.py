@@ -14,12 +14,12 @@ def arena_with(text, steps, replicas=4, **changes):
 
 
 def test_liars_of_each_kind_are_banned_and_nobody_else(text):
-    arena = arena_with(text, 70, replicas=5)
+    arena = arena_with(text, 75, replicas=5)
     first, last = arena.stages
     cast = [(first[0], "activations", "noise"), (first[1], "accusations", "false")]
     cast += [(last[0], "gradients", "negated"), (last[1], "averages", "shrunk")]
     liars = {arena.recruit(node): Attack(target, lie) for node, target, lie in cast}
-    arena.train_until(35)
+    arena.train_until(42)
     for liar, attack in liars.items():
         liar.attack = attack
     arena.train()

@@ -5,7 +5,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from protocol.manifest import SentinelConfig
+from protocol.manifest import Manifest, SentinelConfig
 from protocol.messages.sentinel import SKETCH_VALUES, Audit, Opinion, Submit
 from protocol.receipts import Receipt, Terms
 from protocol.tribunal import Dossier, Tribunal
@@ -21,11 +21,13 @@ WITHHELD = Opinion(finding="withheld")
 class Bench:
     """The accused's replicas are auditors, and the accuser's are witnesses."""
 
+    steps = 1000
+
     def __init__(self, auditors=(), witnesses=(), *, one_volunteer=False, **config):
         self.opinions = {f"auditor-{i}": opinion for i, opinion in enumerate(auditors)}
         self.opinions |= {f"witness-{i}": opinion for i, opinion in enumerate(witnesses)}
         self.one_volunteer, self.numbers = one_volunteer, count()
-        self.tribunal = Tribunal(SentinelConfig(**config), self, Dossier(), 0)
+        self.tribunal = Tribunal(Manifest(sentinel=SentinelConfig(**config)), self, Dossier(), 0)
 
     def voice(self, peer):
         return peer.split("-")[0] if self.one_volunteer else peer
@@ -85,6 +87,13 @@ def test_one_lie_bans_only_if_it_is_far_out():
     for distance, sentence in [(2.0, None), (6.0, "ban")]:
         bench = Bench(2 * [FAR.model_copy(update={"distance": distance})])
         bench.hear(excess=1000.0)
+        assert bench.sentences()[0] == sentence
+
+
+def test_nothing_is_held_against_a_node_until_every_weight_has_been_averaged_twice():
+    bench = Bench([FAR, FAR])
+    for bench.steps, sentence in [(41, None), (42, "ban")]:
+        assert bench.hear(12) == "lied"
         assert bench.sentences()[0] == sentence
 
 

@@ -15,7 +15,7 @@ def test_a_liar_is_banned_and_told_why_and_an_operators_decrees_hold_at_once(sta
     cluster.wait(lambda: cluster.of_stage(0), "the owner's node to take the first stage")
     shared = cluster.invite("pair", owner=False, uses=2)
     honest = [cluster.worker(*PACE, invite=invite) for invite in (shared, cluster.invite("solo", owner=False))]
-    liar = cluster.worker(*PACE, invite=cluster.invite("liar", owner=False), machine=lying_machine(40_000))
+    liar = cluster.worker(*PACE, invite=cluster.invite("liar", owner=False), machine=lying_machine(45_000))
 
     assert liar.process.wait(120) == Banned.exit_code
     assert "banned from the run: other replicas recomputed its work" in liar.log.splitlines()[-1]
@@ -48,7 +48,7 @@ def test_a_quarantined_liar_waits_for_the_operator(start_run, forks):
     cluster.wait(lambda: cluster.of_stage(0), "the owner's node to take the first stage")
     for name in ("ann", "bob"):
         cluster.worker(*PACE, invite=cluster.invite(name, owner=False))
-    liar = cluster.worker(*PACE, invite=cluster.invite("liar", owner=False), machine=lying_machine(30_000))
+    liar = cluster.worker(*PACE, invite=cluster.invite("liar", owner=False), machine=lying_machine(45_000))
     cluster.wait_for_log(liar, "until the operator decides")
     cluster.wait_for_tokens()
     assert cluster.status().quarantined == [liar.peer_id] and liar.process.poll() is None
