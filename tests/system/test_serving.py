@@ -89,6 +89,7 @@ def test_a_run_is_used_while_it_trains_while_it_serves_and_when_it_has_stopped(s
     victim.kill()
     reader.server_among([worker for worker in replicas if worker is not victim])
     reader.stream.close()
+    restores = victim.log.count("taken at step 0")
     victim.start()
 
     np.testing.assert_allclose(live.logits(PROMPT), at_rest.logits(PROMPT), atol=1e-4)
@@ -97,7 +98,8 @@ def test_a_run_is_used_while_it_trains_while_it_serves_and_when_it_has_stopped(s
     assert (served["source"], served["stop"], len(served["token_ids"])) == ("swarm", "length", 50)
     assert served_loss["val_loss"] == pytest.approx(final_loss, rel=0.01)
 
-    run.wait_for_log(victim, "this node's checkpoint, taken at step 0")
+    # From its checkpoint or from its replica, according to how many rotations it missed.
+    run.wait_for_log(victim, "taken at step 0", times=restores + 1)
     restart_with(run, coordinator, tokens=before)
     assert [worker.process.wait(60) for worker in workers] == [0, 0, 0]
     assert coordinator.process.wait(60) == 0
