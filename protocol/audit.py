@@ -66,7 +66,7 @@ def review(replica: Replica, order: Review, payload: bytes) -> Opinion | None:
     ids, payload = payload[: order.tokens_bytes], payload[order.tokens_bytes :]
     receipt = open_receipt(order.receipt, run=guard.notary.run, payload=payload)
     terms = receipt.terms
-    if receipt.stage + {"forward": 1, "backward": -1, "share": 0}[terms.kind] != replica.stage:
+    if receipt.to_stage != replica.stage:
         return None
     if not keyring.reaches(terms.epoch):
         return None

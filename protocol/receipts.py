@@ -23,6 +23,8 @@ _SEAL = struct.Struct("<I16s64s")
 _OVERHEAD_BYTES = 2048
 
 Kind = Literal["forward", "backward", "share"]
+_HOPS: dict[Kind, int] = {"forward": 1, "backward": -1, "share": 0}
+"""From the sender's stage to the receiver's."""
 Digest = Annotated[bytes, Field(max_length=32)]
 
 
@@ -50,6 +52,10 @@ class Receipt(Statement):
     basis: Digest
     """Of the signatures of the frames that this one answers. On the first stage, the sample id."""
     payload: Digest
+
+    @property
+    def to_stage(self) -> int:
+        return self.stage + _HOPS[self.terms.kind]
 
 
 @dataclass(frozen=True)
@@ -104,7 +110,7 @@ class Notary:
         if len(seal) != _SEAL.size:
             raise BadFrame("forged", "the frame is not signed")
         time, basis, signature = _SEAL.unpack(seal)
-        stage = self._stage + {"forward": -1, "backward": 1, "share": 0}[terms.kind]
+        stage = self._stage - _HOPS[terms.kind]
         receipt = Receipt(
             run=self.run, stage=stage, to=self.peer_id, terms=terms, time=time, basis=basis, payload=digest(payload)
         )

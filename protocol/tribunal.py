@@ -253,8 +253,7 @@ class Tribunal:
         self, accuser: str, accused: str, receipt: Receipt, order: Frame, finding: Finding
     ) -> Generator[Orders, Sequence[Opinion | None], str]:
         """The accuser's replicas say whether the frame is outside their fences too."""
-        stage = receipt.stage + {"forward": 1, "backward": -1, "share": 0}[receipt.terms.kind]
-        panel = self._panel(stage, accuser, accused)
+        panel = self._panel(receipt.to_stage, accuser, accused)
         opinions = yield [(juror, order) for juror in panel]
         finding.witnesses = {j: o.distance for j, o in zip(panel, opinions, strict=True) if o is not None}
         if _carries((excess < _WELL_INSIDE for excess in finding.witnesses.values()), 2):
