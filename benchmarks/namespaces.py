@@ -3,11 +3,17 @@
 import os
 import secrets
 import shutil
+import signal
 import subprocess
+import sys
+from pathlib import Path
 from typing import Self
 
 from benchmarks.cluster import Machine
+from swarm.child import tethered
 
+_MTU = 9000
+"""On distant links, so that holding packets takes little of the processor time that contenders need."""
 _NAT = """
 table ip home {
     chain postrouting { type nat hook postrouting priority 100; oifname "wan" masquerade random; }
@@ -30,6 +36,7 @@ class Internet:
     def __init__(self) -> None:
         self._tag = f"swarm-{secrets.token_hex(3)}"
         self._namespaces: list[str] = []
+        self._delays: list[subprocess.Popen[bytes]] = []
 
     def __enter__(self) -> Self:
         self._switch = self._namespace()
@@ -37,6 +44,9 @@ class Internet:
         return self
 
     def __exit__(self, *_: object) -> None:
+        for delay in self._delays:
+            delay.kill()
+            delay.communicate()
         for namespace in self._namespaces:
             subprocess.run(["ip", "netns", "delete", namespace], check=False)
 
@@ -47,9 +57,33 @@ class Internet:
         _ip(namespace, f"address add 198.51.100.{number}/24 dev wan", "link set wan up")
         return Machine(f"198.51.100.{number}", ("ip", "netns", "exec", namespace))
 
-    def shape(self, machine: Machine, bits_per_s: int) -> None:
+    def distant_hosts(self, count: int, round_trip_s: float) -> list[Machine]:
+        """Machines that reach only each other, through a router that delays every packet."""
+        router, machines = self._namespace(), []
+        _ip(
+            router,
+            "tuntap add slow mode tun",
+            f"link set slow up mtu {_MTU} txqueuelen 10000",
+            "route add default dev slow table 7",
+        )
+        _forward(router)
+        for number in range(count):
+            namespace, near, far = self._namespace(), f"198.18.{number}.1", f"198.18.{number}.2"
+            _ip(router, f"link add port{number} up mtu {_MTU} type veth peer name wan mtu {_MTU} netns {namespace}")
+            _ip(router, f"address add {near}/24 dev port{number}", f"rule add iif port{number} table 7")
+            _ip(namespace, f"address add {far}/24 dev wan", "link set wan up", f"route add default via {near}")
+            machines.append(Machine(far, ("ip", "netns", "exec", namespace)))
+        program = [sys.executable, "-IS", str(Path(__file__).with_name("delay.py")), "slow", str(round_trip_s / 2)]
+        argv = tethered(["/usr/bin/env", "ip", "netns", "exec", router, *program], signal.SIGKILL)
+        self._delays.append(delay := subprocess.Popen(argv, stdout=subprocess.PIPE))
+        if delay.stdout is None or not delay.stdout.readline():
+            raise RuntimeError("the router that delays packets did not start")
+        return machines
+
+    def shape(self, machine: Machine, bits_per_s: int, queue_s: float = 2.0) -> None:
         """Cap a host's upload, with the deep queue of a cheap home router."""
-        rule = f"qdisc replace dev wan root tbf rate {bits_per_s} burst 4kb latency 2s"
+        burst = max(_MTU + 100, bits_per_s // 4000)
+        rule = f"qdisc replace dev wan root tbf rate {bits_per_s} burst {burst} latency {queue_s}s"
         subprocess.run([*machine.prefix, "tc", *rule.split()], check=True)
 
     def home(self) -> Machine:
@@ -58,7 +92,7 @@ class Internet:
         lan = f"192.168.{len(self._namespaces)}"
         _ip(router[-1], f"link add lan up type veth peer name eth netns {inside}", f"address add {lan}.1/24 dev lan")
         _ip(inside, f"address add {lan}.2/24 dev eth", "link set eth up", f"route add default via {lan}.1")
-        subprocess.run([*router, "sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward"], check=True)
+        _forward(router[-1])
         subprocess.run([*router, "nft", "-f", "-"], input=_NAT, text=True, check=True)
         return Machine(f"{lan}.2", ("ip", "netns", "exec", inside))
 
@@ -68,6 +102,12 @@ class Internet:
         self._namespaces.append(name)
         _ip(name, "link set lo up")
         return name
+
+
+def _forward(namespace: str) -> None:
+    """Delayed packets come back by another device than their sender's, so their source is not checked."""
+    script = "cd /proc/sys/net/ipv4 && echo 1 > ip_forward && for file in conf/*/rp_filter; do echo 0 > $file; done"
+    subprocess.run(["ip", "netns", "exec", namespace, "sh", "-c", script], check=True)
 
 
 def _ip(namespace: str, *commands: str) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.cluster import Cluster, Daemon
 from benchmarks.command import parser_for, print_figures
-from protocol.layout import memory_bytes
+from protocol.memory import memory_bytes
 
 _MODEL = {"model.width": 512, "model.heads": 8, "model.kv_heads": 8, "pipeline.tokens_per_step": 1024}
 _SETTLING_STEPS = 6
@@ -48,7 +48,8 @@ def measure(root: Path, data: Sequence[Path]) -> dict[str, float]:
             "refill_s": refill_s,
             "memory_after_move_mb": _settled_mb(cluster, mover),
             "memory_never_moved_mb": baseline_mb,
-            "stage_tensors_mb": memory_bytes(cluster.manifest, 1 - stage) / 1e6,
+            "stage_tensors_mb": memory_bytes(cluster.manifest, 1 - stage, 4, cluster.manifest.window_of(1 - stage))
+            / 1e6,
         }
 
 

@@ -8,8 +8,9 @@ from rich.text import Text
 from node.checkpoints import KEPT, checkpoint_bytes
 from node.display import plain_table
 from node.units import count_text, duration_text, link_text, size_text
-from protocol.layout import frozen_memory_bytes, memory_bytes, stage_params
+from protocol.layout import stage_params
 from protocol.manifest import Manifest
+from protocol.memory import frozen_memory_bytes, memory_bytes
 from protocol.samples import GROUP_SHARDS
 from protocol.shards import MAX_BLOB_BYTES, token_dtype
 from protocol.volume import upload_per_token
@@ -53,7 +54,7 @@ def _cells(manifest: Manifest, stage: int) -> list[str]:
 
 
 def _footnote(manifest: Manifest) -> str:
-    note = "Memory is for tensors, in bf16; torch itself takes more. The download is a snapshot, at joining."
+    note = "Memory is the least for tensors, in bf16; torch itself takes more. The download is a snapshot, at joining."
     if not manifest.tokens:
         return note
     note += f" Rates are each way, for every {_TOKENS_PER_S:,} tokens a second that the node trains."

@@ -10,8 +10,7 @@ from protocol.errors import BadFrame
 from protocol.framing import Frame
 from protocol.guard import text_of
 from protocol.likeness import mismatch, sample
-from protocol.messages.sentinel import SKETCH_VALUES, Audit, Case, Opinion, Review
-from protocol.payloads import Payloads
+from protocol.messages.sentinel import CENTRE_VALUES, SKETCH_VALUES, Audit, Case, Opinion, Review
 from protocol.receipts import Exhibit, Notary, Receipt, basis_of, digest, open_receipt
 from protocol.references import Side
 from protocol.replica import Replica
@@ -128,7 +127,7 @@ def _recompute(
         if text_of(payloads.unpack_forward(output)[0]) != receipt.terms.text:
             raise BadFrame("forged", "the tokens were changed")
         result = keyring.convert("outgoing", replica.trainer.evaluate(z, tokens), keyring.epoch, receipt.terms.epoch)
-        claimed, ours = (_centred(payloads, each) for each in (output, payloads.pack_forward(tokens, result)))
+        claimed, ours = (payloads.unpack_forward(each)[1] for each in (output, payloads.pack_forward(tokens, result)))
     else:
         assert z is not None
         loss, result = replica.trainer.input_gradient(z, tokens, gradient)
@@ -138,16 +137,21 @@ def _recompute(
             # A replica that lags has a higher loss, so overstating one must be three times as large to count.
             ratio = (float(loss) + 1) / (receipt.terms.value + 1)
             loss_error = min(max(ratio - 1, (1 / ratio - 1) / 3), 1e9) if math.isfinite(ratio) else 0.0
+    size = ours.double().square().mean().sqrt() + 1e-30
+    their_centre, our_centre = (each.double().mean((0, 1)) / size for each in (claimed, ours))
+    if receipt.terms.kind == "forward":
+        claimed, ours = _centred(claimed), _centred(ours)
     return Opinion(
         finding="measured",
         distance=mismatch(claimed.numpy(), ours.numpy()),
         loss_error=loss_error,
         sketch=sample(ours.numpy(), order.seed, SKETCH_VALUES).tobytes(),
+        offset=min(float((their_centre - our_centre).square().mean().sqrt()), 1e9),
+        centre=our_centre[:CENTRE_VALUES].numpy().astype("<f4").tobytes(),
         inputs=tuple(exhibit.signed for _, exhibit in inputs),
     )
 
 
-def _centred(payloads: Payloads, payload: bytes) -> Tensor:
-    """The mean holds most of the energy and little of the meaning, so it counts for only a tenth."""
-    z = payloads.unpack_forward(payload)[1]
+def _centred(z: Tensor) -> Tensor:
+    """The mean holds most of the energy and little of the meaning, so it counts for a tenth, and is judged apart."""
     return z - 0.9 * z.mean((0, 1))

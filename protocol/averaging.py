@@ -14,17 +14,18 @@ from statistics import median_low
 import torch
 from torch import Tensor
 
-from protocol.codec import decode, encode, encoded_bytes
+from protocol.codec import decode_share, encode_share
 from protocol.errors import BadFrame
 from protocol.framing import Frame
 from protocol.guard import Guard
 from protocol.manifest import AveragingConfig, Manifest
 from protocol.messages.training import Answer, Offer, Share
-from protocol.partition import ROLES, Partition
+from protocol.partition import Partition
 from protocol.receipts import Terms
 from protocol.rotation import Turn
 from protocol.screening import MAX_PULL, Gap, Screen
 from protocol.trainer import Trainer
+from protocol.volume import share_bytes
 
 ROUND_TIMEOUT_S = 600.0
 _RATE_STEPS = 32
@@ -73,9 +74,9 @@ class Averager:
         self._distances: dict[str, float] = {}
         self._guard, self._screen = guard, Screen()
         self._manifest, self._config, self._trainer = manifest, manifest.averaging, trainer
-        self._partition = Partition(trainer.model.params, self._config.parts, manifest.seed)
-        sizes = self._partition.sizes
-        self.share_bytes = encoded_bytes(self._config.codec, 1, max(sizes))
+        self.partition = Partition(trainer.model.params, self._config.parts, manifest.seed)
+        sizes = self.partition.sizes
+        self.share_bytes = share_bytes(self._config.codec, max(sizes))
         self._drift = torch.zeros_like(trainer.update)
         self._random = random.Random(seed)
         self._partners: list[str] = []
@@ -116,7 +117,7 @@ class Averager:
         """Of a share that another replica was sent. None if our own copy of that part is no measure."""
         if part not in self._oldest_first or part in self._behind:
             return None
-        ours = self._partition.gather(self._trainer.weights, part).cpu()
+        ours = self.partition.gather(self._trainer.weights, part)
         return self._screen.excess(self._gap(self._decode(payload, part, epoch), ours, part))
 
     def weight(self, now: float) -> float:
@@ -191,7 +192,7 @@ class Averager:
 
     def _lock(self, part: int, round_id: int, peer: str, now: float) -> _Round:
         self._credit = max(self._credit - 1, -self._config.parts)
-        snapshot = self._partition.gather(self._trainer.weights, part)
+        snapshot = self.partition.gather(self._trainer.weights, part)
         weight = 0.0 if part in self._behind else self.weight(now) or 1e-9
         steps, epoch = self._trainer.optimizer.steps, self._trainer.keyring.epoch
         self._open[part] = _Round(round_id, peer, snapshot, weight, steps, now, epoch)
@@ -206,7 +207,7 @@ class Averager:
             return
         opened.epoch = min(opened.epoch, their_epoch)
         values = self._convert(opened.snapshot, part, keyring.epoch, opened.epoch)
-        opened.sent = encode(self._config.codec, values.unsqueeze(0))
+        opened.sent = encode_share(self._config.codec, values)
         terms = Terms(kind="share", number=part, epoch=opened.epoch, value=opened.weight)
         seal = b"" if self._guard is None else self._guard.notary.seal(opened.peer, terms, opened.sent)
         share = Share(round=opened.id, part=part, weight=opened.weight, epoch=opened.epoch, seal=seal)
@@ -239,29 +240,29 @@ class Averager:
         if theirs_share:
             apart = min(float((theirs - ours).double().norm() / ours.norm().clamp(min=1e-12)), 1e12)
             self._distances[opened.peer] = 0.9 * self._distances.get(opened.peer, apart) + 0.1 * apart
-        self._apply(part, opened.snapshot, opened.snapshot + pull.to(opened.snapshot.device))
+        self._apply(part, opened.snapshot, opened.snapshot + pull)
 
     def _gap(self, theirs: Tensor, ours: Tensor, part: int) -> Gap:
-        return Gap.between(theirs, ours, self._partition.kinds(part), len(ROLES))
+        return Gap.between(theirs, ours, self.partition.role_sizes[part])
 
     def _decode(self, payload: bytes, part: int, epoch: int) -> Tensor:
-        values = decode(self._config.codec, payload, 1, self._partition.sizes[part])[0]
+        values = decode_share(self._config.codec, payload, self.partition.sizes[part], self._trainer.compute.device)
         return self._convert(values, part, epoch, self._trainer.keyring.epoch)
 
     def _convert(self, values: Tensor, part: int, source: int, target: int) -> Tensor:
         if source == target:
             return values
-        return self._partition.turn(
+        return self.partition.turn(
             values, part, lambda side, rows: self._trainer.keyring.convert(side, rows, source, target)
         )
 
     def _apply(self, part: int, snapshot: Tensor, average: Tensor) -> None:
         weights = self._trainer.weights
         rate = correction_rate(self._config, self.rounds, self._trainer.run_tokens / self._manifest.tokens)
-        current, drift = self._partition.gather(weights, part), self._partition.gather(self._drift, part)
+        current, drift = self.partition.gather(weights, part), self.partition.gather(self._drift, part)
         values, drift = corrected(average, snapshot, current, drift, rate)
-        self._partition.scatter(weights, part, values)
-        self._partition.scatter(self._drift, part, drift)
+        self.partition.scatter(weights, part, values)
+        self.partition.scatter(self._drift, part, drift)
         self._trainer.weights_changed()
         self._behind.discard(part)
         self._oldest_first.remove(part)

@@ -1,12 +1,15 @@
 """Tensors as little-endian bytes. The integer codecs send one bf16 scale for each row, then the rows' levels."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from protocol.compute import CPU
 from protocol.errors import BadFrame
 from protocol.manifest import CodecName
-from protocol.volume import encoded_bytes as encoded_bytes
+from protocol.volume import encoded_bytes, share_shape
 
 _FLOATS = {"fp32": torch.float32, "bf16": torch.bfloat16}
 LEVELS = {"int8": 127, "int4": 7}
@@ -18,11 +21,12 @@ def encode(codec: CodecName, values: Tensor, dither: torch.Generator | None = No
     """Encode values (rows, width). With `dither`, the integer codecs round up or down at random, without bias."""
     values = values.detach().float()
     peaks = values.abs().amax(-1, keepdim=True)
-    if not peaks.isfinite().all():
+    if not math.isfinite(peak := peaks.max().item()):
         raise FloatingPointError("cannot encode a value that is not finite")
     if codec == "fp32":
         return _to_bytes(values)
-    values = values.clamp(-_LIMIT, _LIMIT)
+    if peak > _LIMIT:
+        values = values.clamp(-_LIMIT, _LIMIT)
     if codec == "bf16":
         return _to_bytes(values.bfloat16())
     top = LEVELS[codec]
@@ -40,11 +44,11 @@ def encode(codec: CodecName, values: Tensor, dither: torch.Generator | None = No
     return _to_bytes(scales) + _to_bytes(nibbles[:, 0::2] | nibbles[:, 1::2] << 4)
 
 
-def decode(codec: CodecName, data: bytes, rows: int, width: int) -> Tensor:
-    """Finite fp32 values (rows, width), on the CPU."""
+def decode(codec: CodecName, data: bytes, rows: int, width: int, device: torch.device = CPU.device) -> Tensor:
+    """Finite fp32 values (rows, width)."""
     if len(data) != (expected := encoded_bytes(codec, rows, width)):
         raise BadFrame("misshapen", f"{len(data)} bytes where {expected} were expected")
-    raw = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    raw = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
     if codec in _FLOATS:
         values = raw.view(_FLOATS[codec]).view(rows, width).float()
     else:
@@ -54,9 +58,18 @@ def decode(codec: CodecName, data: bytes, rows: int, width: int) -> Tensor:
         else:
             levels = torch.stack([body & 15, body >> 4], dim=-1).flatten(1)[:, :width].float() - 8
         values = levels * scales.float().unsqueeze(1)
-    if not values.abs().amax().isfinite():
+    if not math.isfinite(values.abs().max().item()):
         raise BadFrame("non_finite")
     return values
+
+
+def encode_share(codec: CodecName, values: Tensor) -> bytes:
+    rows, width = share_shape(codec, len(values))
+    return encode(codec, F.pad(values, (0, rows * width - len(values))).view(rows, width))
+
+
+def decode_share(codec: CodecName, data: bytes, size: int, device: torch.device = CPU.device) -> Tensor:
+    return decode(codec, data, *share_shape(codec, size), device).view(-1)[:size]
 
 
 def _to_bytes(tensor: Tensor) -> bytes:

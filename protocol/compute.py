@@ -1,18 +1,47 @@
-"""Where a node computes, and in what precision. Each node chooses for itself; master weights are always fp32."""
+"""Where a node computes, and how. Each node chooses for itself; master weights are always fp32."""
 
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
+
+
+class Fetch:
+    """A result on its way to the CPU. Starting one does not wait for the GPU, which can be given its next work."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy, self._event = tensor.detach().to("cpu", non_blocking=tensor.is_cuda), None
+        if tensor.is_cuda:
+            self._event = torch.cuda.Event(blocking=True)
+            self._event.record(torch.cuda.current_stream(tensor.device))
+
+    @property
+    def has_arrived(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def wait(self) -> Tensor:
+        if self._event is not None:
+            self._event.synchronize()
+        return self._copy
 
 
 @dataclass(frozen=True)
 class Compute:
     device: torch.device
     dtype: torch.dtype = torch.float32
+    kept_passes: int | None = None
+    """How many open microbatches keep their activations. The rest are computed again on their way back."""
+    compiled: bool = False
 
     def autocast(self) -> torch.autocast:
         enabled = self.dtype is torch.bfloat16
         return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
+
+    def put(self, tensor: Tensor) -> Tensor:
+        """On the device. A copy from memory that is not pinned would wait for all that a GPU has been given."""
+        if tensor.is_cpu and self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
 
 
 CPU = Compute(torch.device("cpu"))

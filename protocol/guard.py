@@ -3,6 +3,7 @@
 import random
 from collections import deque
 from collections.abc import Callable
+from statistics import median
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +12,7 @@ from protocol.errors import BadFrame
 from protocol.framing import Frame
 from protocol.identity import Signed
 from protocol.manifest import Manifest
-from protocol.messages.sentinel import FAR_OUT, Check, Submit, Verdict
+from protocol.messages.sentinel import Check, Submit, Verdict
 from protocol.monitor import Monitor, Reading
 from protocol.receipts import KEPT_S, Exhibit, Notary, Receipt, digest, open_receipt
 from protocol.references import Side, monitored_sides, reference_size
@@ -25,6 +26,9 @@ _SHIFT_STREAK = 6
 _GRACE_TENSORS = 12
 _SUSPECT_AUDIT_SHARE = 0.25
 _MAX_BASELESS = 1.5
+_FAR_OUT = 100.0
+_LOW_LOSS = 0.7
+"""Of the median of recent losses."""
 
 
 def text_of(tokens: Tokens) -> bytes:
@@ -60,6 +64,8 @@ class Guard:
         self._violations = Violations(FRAME_HALF_LIFE)
         """Our own count too: one for each of our flags that the other replicas found baseless."""
         self._bad_shares, self._per_step = Violations(SHARE_HALF_LIFE), manifest.microbatches_per_step
+        self._losses: deque[float] = deque(maxlen=_RECENT_TENSORS)
+        self._precedes_last = stage == manifest.stages - 2
         self._watches = {
             side: _Watch(Monitor(manifest, side, state, self._random.getrandbits(63)))
             for side, state in zip(sides, self.references.reshape(len(sides), size), strict=True)
@@ -92,7 +98,7 @@ class Guard:
         self.checked += 1
         watch.senders.append(peer)
         suspect = self.avoids(peer) and any(not self.avoids(other) for other in set(watch.senders))
-        excused = watch.grace > 0 and not suspect and (reading.excess < FAR_OUT or len(set(watch.senders)) > 1)
+        excused = watch.grace > 0 and not suspect and (reading.excess < _FAR_OUT or len(set(watch.senders)) > 1)
         if reading.excess >= 1 and not excused:
             self._violations.add(peer)
             # A gradient's payload has no token ids, and a witness needs them.
@@ -105,8 +111,7 @@ class Guard:
                 self._extend_streak(watch, flag)
             return False
         share = _SUSPECT_AUDIT_SHARE if violations > 1.5 else self._config.audit_share
-        if self._config.audits and self._random.random() < share:
-            self.submissions.append(Frame(Submit(receipt=exhibit.signed, check="sample", excess=reading.excess)))
+        self._sample(exhibit, 1.0 if reading.may_have_drifted and not watch.grace else share, reading.excess)
         if suspect:
             self.refused += 1
             return False
@@ -115,6 +120,13 @@ class Guard:
         watch.streak.clear()
         watch.grace = max(0, watch.grace - 1)
         return True
+
+    def see_loss(self, exhibit: Exhibit, loss: float) -> None:
+        """Of an admitted gradient. A low loss may only be easy text, so it is audited and not refused."""
+        if self._precedes_last:
+            self._losses.append(loss)
+            if loss < _LOW_LOSS * median(self._losses):
+                self._sample(exhibit, _SUSPECT_AUDIT_SHARE, 0.0)
 
     def flag_share(self, exhibit: Exhibit, excess: float) -> None:
         self._bad_shares.add(exhibit.signed.signer)
@@ -141,6 +153,10 @@ class Guard:
             return None
         genuine = receipt.terms.text == text_of(tokens) and abs(receipt.time - self.notary.time) <= KEPT_S
         return taint.signer if genuine and receipt.stage >= self._stage and self._knows(taint.signer) else None
+
+    def _sample(self, exhibit: Exhibit, share: float, excess: float) -> None:
+        if self._config.audits and self._random.random() < share:
+            self.submissions.append(Frame(Submit(receipt=exhibit.signed, check="sample", excess=excess)))
 
     def _knows(self, peer: str) -> bool:
         return peer == self.notary.peer_id or self.is_member(peer)

@@ -73,7 +73,7 @@ class WholeModel:
     """Computes what a swarm with these weights would, which are flat, one for each stage, and all of one epoch."""
 
     def __init__(self, manifest: Manifest, weights: Sequence[Floats | Tensor], compute: Compute = CPU) -> None:
-        self._manifest, self._payloads = manifest, Payloads(manifest, compute.device, 0)
+        self._manifest, self._payloads = manifest, Payloads(manifest, 0)
         self._stages = [
             Trainer(manifest, s, DecoderStage(manifest, s, compute.device), torch.as_tensor(flat), compute, frozen=True)
             for s, flat in enumerate(weights)

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from protocol.manifest import Manifest, ModelConfig
-from protocol.messages.serving import MAX_SESSIONS
 from protocol.references import Side, monitored_sides, reference_size
 
 _LARGE_VOCAB = 4096
 _DEFAULT_ANCHOR_RANK = 64
+_TABLE_COST = 32
+"""A token table's gradient is written and summed whole for each microbatch, at this cost a value."""
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,13 @@ class Param:
 
 
 def layers_of(manifest: Manifest, stage: int) -> range:
-    """The blocks of `stage`, cut so that the dearest stage is as cheap as can be. The head counts as work.
+    """The blocks of `stage`, cut so that the dearest stage is as cheap as can be. Tables and the head count.
 
     Every stage has a block. Without one, the head would see the context through the boundary's few coordinates alone.
     """
     model = manifest.model
     counts = [1] * manifest.stages
-    costs = [count * _block_cost(model) for count in counts]
-    costs[-1] += model.vocab * model.width
+    costs = [_block_cost(model) + _ends_cost(manifest, each) for each in range(manifest.stages)]
     for _ in range(model.layers - sum(counts)):
         cheapest = costs.index(min(costs))
         counts[cheapest] += 1
@@ -49,9 +49,7 @@ def layers_of(manifest: Manifest, stage: int) -> range:
 
 def stage_cost(manifest: Manifest, stage: int) -> int:
     """Multiply-adds for one token in the forward pass."""
-    model = manifest.model
-    head = model.vocab * model.width if stage == manifest.stages - 1 else 0
-    return len(layers_of(manifest, stage)) * _block_cost(model) + head
+    return len(layers_of(manifest, stage)) * _block_cost(manifest.model) + _ends_cost(manifest, stage)
 
 
 def stage_params(manifest: Manifest, stage: int) -> tuple[Param, ...]:
@@ -103,42 +101,20 @@ def max_evidence_bytes(manifest: Manifest) -> int:
     return max(frame, *(4 * sum(param.size // parts + row for param in params) for params in stages))
 
 
-def param_memory_bytes(param: Param) -> int:
-    """Five fp32 copies (weights, gradient, momentum, last update, drift), up to three in bf16, and Adam's variance."""
-    return param.size * (26 if param.role == "matrix" else 30)
-
-
-def memory_bytes(manifest: Manifest, stage: int) -> int:
-    """An estimate of the tensors that a node of `stage` holds at its peak, when it computes in bf16."""
-    model = manifest.model
-    weights = sum(map(param_memory_bytes, stage_params(manifest, stage)))
-    per_token = len(layers_of(manifest, stage)) * (22 * model.width + 8 * model.hidden_width)
-    if stage == manifest.stages - 1:
-        return weights + manifest.microbatch_tokens * per_token + _logits_bytes(manifest)
-    return weights + manifest.window_of(stage) * manifest.microbatch_tokens * per_token
-
-
-def frozen_memory_bytes(manifest: Manifest, stage: int) -> int:
-    """As `memory_bytes`, for a node that only serves: weights in fp32 and bf16, full caches, and one evaluation."""
-    model = manifest.model
-    weights = 6 * sum(param.size for param in stage_params(manifest, stage))
-    cache = 8 * len(layers_of(manifest, stage)) * model.context * model.kv_heads * model.head_width
-    per_token = 22 * model.width + 8 * model.hidden_width
-    logits = _logits_bytes(manifest) if stage == manifest.stages - 1 else 0
-    return weights + MAX_SESSIONS * cache + manifest.microbatch_tokens * per_token + logits
-
-
 def head_chunk_tokens(model: ModelConfig) -> int:
     """The tokens whose logits exist at once: about 64 MB of them, and enough to keep a GPU busy."""
     return max(256, 2**24 // model.vocab)
 
 
-def _logits_bytes(manifest: Manifest) -> int:
-    return 14 * manifest.model.vocab * min(manifest.microbatch_tokens, head_chunk_tokens(manifest.model))
-
-
 def _fan_in_std(fan_in: int) -> float:
     return 1 / math.sqrt(3 * fan_in)
+
+
+def _ends_cost(manifest: Manifest, stage: int) -> int:
+    """Of the embedding or the anchors, and of the head."""
+    tables = sum(param.size for param in _boundary_params(manifest, stage) if param.role == "table")
+    head = manifest.model.vocab * manifest.model.width if stage == manifest.stages - 1 else 0
+    return _TABLE_COST * tables // manifest.microbatch_tokens + head
 
 
 def _block_cost(model: ModelConfig) -> int:

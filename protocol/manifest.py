@@ -96,7 +96,7 @@ class AveragingConfig(Record):
     parts: Annotated[int, Field(ge=1, le=1024)] = 21
     """21 and not 20, so that no part exceeds 5% when sizes do not divide, and strides do not line up with rows."""
     rounds_per_step: Annotated[float, Field(gt=0, le=1024)] = 1.0
-    codec: Literal["fp32", "bf16"] = "bf16"
+    codec: Literal["fp32", "bf16", "int8"] = "int8"
     max_delay_steps: Size = 64
 
 

@@ -35,6 +35,9 @@ _LOW_SIDE = 1.5
 _MIN_SPREAD = 0.01
 _RIDGE = 0.03
 _TINY = 1e-30
+_OFFSET = CHECKS.index("offset")
+_OFFSET_DOUBT = 2.75
+"""In the unit of κ. The text moves a mean more than honest weights do, so an audit sees far less than the fence."""
 
 Values = NDArray[np.floating[Any]]
 
@@ -45,6 +48,7 @@ class Reading:
     """The one by which the tensor is furthest out."""
     excess: float
     """1 is that check's fence."""
+    may_have_drifted: bool
     scores: Values
     features: Values
     buckets: Tokens
@@ -95,12 +99,19 @@ class Monitor:
             covariance, residual = (each.T @ each / len(each) for each in (centred, centred - usual))
             ranks = (2 * np.arange(QUANTILES) + 1) * len(features) // (2 * QUANTILES)
             quantiles = np.sort(features, axis=0)[ranks]
-            raw = (size, *self._distances(features, quantiles), *self._structure(centred, usual, covariance, residual))
+            raw = (
+                size,
+                *self._distances(features, quantiles),
+                *self._structure(centred, usual, covariance, residual),
+                self._offset(mean - usual.mean(0), covariance),
+            )
             scores = np.log(np.nan_to_num(raw, nan=1 / _TINY).clip(_TINY, 1 / _TINY))
-        excesses = self._excesses(scores)
+        deviations, spreads = self._deviations(scores)
+        excesses = self._excesses(deviations, spreads)
+        drifted = bool(deviations[_OFFSET] > _OFFSET_DOUBT * spreads[_OFFSET])
         worst = int(excesses.argmax())
         check, excess = CHECKS[worst], min(float(excesses[worst]), 1e12)
-        return Reading(check, excess, scores, features, buckets, mean, quantiles, covariance, residual)
+        return Reading(check, excess, drifted, scores, features, buckets, mean, quantiles, covariance, residual)
 
     def learn(self, reading: Reading) -> None:
         if not np.abs(reading.covariance).max() < 1e30:
@@ -153,15 +164,26 @@ class Monitor:
             _whitened(residual, self._of["residual"]) / energy,
         )
 
-    def _excesses(self, scores: Values) -> Values:
-        """Fences stand at the median ± κ IQR of the recent scores' logarithms."""
+    def _offset(self, mean: Values, covariance: Values) -> float:
+        """From the usual mean, with each direction weighed by how little the rows vary there."""
+        apart = mean - self._of["mean"]
+        return float(np.sqrt(_whitened(np.outer(apart, apart), self._of["covariance"]) / np.trace(covariance)))
+
+    def _deviations(self, scores: Values) -> tuple[Values, Values]:
+        """From the median of the recent scores' logarithms, and their IQR."""
         if not self.is_ready:
-            return np.zeros_like(scores)
+            return np.zeros_like(scores), np.ones_like(scores)
         history = np.sort(self._of["history"][: self._learned], axis=0).astype(np.float64)
         low, median, high = history[len(history) * np.arange(1, 4) // 4]
+        deviations, spreads = scores - median, high - low
+        # A slow drift is accepted for long enough to fill the upper quartile, and would then widen its own fence.
+        deviations[_OFFSET], spreads[_OFFSET] = max(deviations[_OFFSET], 0), 2 * (median - low)[_OFFSET]
+        return deviations, spreads.clip(_MIN_SPREAD, 5)
+
+    def _excesses(self, deviations: Values, spreads: Values) -> Values:
+        """Fences stand at the median ± κ IQR."""
         kappa = _KAPPA + float(self._of["slack"].clip(0, (_MAX_SLACK, _MAX_GIVE)).sum())
-        fence = kappa * np.clip(high - low, _MIN_SPREAD, 5) * np.where(scores < median, _LOW_SIDE, 1)
-        distance = np.abs(scores - median)
+        fence, distance = kappa * spreads * np.where(deviations < 0, _LOW_SIDE, 1), np.abs(deviations)
         # Beyond the fence the logarithm is undone, so that a tensor a thousand times too large counts as such.
         excesses: Values = distance / fence * np.exp((distance - fence).clip(0, 16))
         return excesses

@@ -4,23 +4,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from protocol.codec import LEVELS, decode, encode, encoded_bytes
+from protocol.codec import LEVELS, decode, encode
 from protocol.errors import BadFrame
 from protocol.manifest import Manifest
 from protocol.shards import Tokens, token_dtype
+from protocol.volume import encoded_bytes
 
 
 class Payloads:
     """The manifest fixes every shape, so none is sent, and a payload of any other size is refused.
 
     Going forward, an integer codec sends the coordinates' mean over the microbatch in bf16, and quantises the rest.
-    That mean holds most of their energy, and would otherwise take up most of the codec's range. What is
-    unpacked is on the CPU, where it is checked.
+    That mean holds most of their energy, and would otherwise take up most of the codec's range. Coordinates are
+    few, so they are packed, unpacked and checked on the CPU, while a GPU does other work.
     """
 
-    def __init__(self, manifest: Manifest, device: torch.device, seed: int) -> None:
+    def __init__(self, manifest: Manifest, seed: int) -> None:
         self._codec = manifest.boundary.codec
-        self._dither = torch.Generator(device).manual_seed(seed) if manifest.boundary.stochastic_gradients else None
+        self._dither = torch.Generator().manual_seed(seed) if manifest.boundary.stochastic_gradients else None
         self._rows, self._context = manifest.pipeline.microbatch_rows, manifest.model.context
         self._vocab, self._width = manifest.model.vocab, manifest.wire_width
         self._dtype = token_dtype(self._vocab)
@@ -30,7 +31,7 @@ class Payloads:
         self.forward_bytes = self._token_bytes + self._mean_bytes + self.gradient_bytes
 
     def pack_forward(self, tokens: Tokens, z: Tensor) -> bytes:
-        ids, values = tokens.astype(self._dtype).tobytes(), z.flatten(0, 1)
+        ids, values = tokens.astype(self._dtype).tobytes(), z.cpu().flatten(0, 1)
         if not self._mean_bytes:
             return ids + encode(self._codec, values)
         mean = values.mean(0, keepdim=True).bfloat16()
@@ -58,7 +59,7 @@ class Payloads:
         return tokens.astype(self._dtype, copy=False)
 
     def pack_gradient(self, gradient: Tensor) -> bytes:
-        return encode(self._codec, gradient.flatten(0, 1), self._dither)
+        return encode(self._codec, gradient.cpu().flatten(0, 1), self._dither)
 
     def unpack_gradient(self, payload: bytes) -> Tensor:
         return self._decode(payload)

@@ -11,6 +11,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from protocol.compute import Fetch
 from protocol.errors import BadFrame
 from protocol.framing import Frame
 from protocol.guard import Guard, text_of
@@ -68,9 +69,22 @@ class _Flight:
     sent_at: float
 
 
+@dataclass(frozen=True)
+class _Landing:
+    """What a piece of work gave, on its way from the device."""
+
+    microbatch: _Microbatch
+    output: Fetch | None = None
+    gradient: Fetch | None = None
+
+    @property
+    def has_arrived(self) -> bool:
+        return all(fetch is None or fetch.has_arrived for fetch in (self.output, self.gradient))
+
+
 class Pipeline:
     def __init__(self, manifest: Manifest, stage: int, trainer: Trainer, seed: int, guard: Guard | None) -> None:
-        self.payloads = Payloads(manifest, trainer.compute.device, seed)
+        self.payloads = Payloads(manifest, seed)
         self.router = Router(manifest.window_of(stage))
         self.epochs: dict[str, int] = {}
         """How far each neighbour has rotated, as far as we know."""
@@ -86,6 +100,7 @@ class Pipeline:
         self._first, self._second, self._last = stage == 0, stage == 1, stage == manifest.stages - 1
         self._per_sender = 2 * manifest.window_of(max(stage - 1, 0))
         self._queued: deque[_Microbatch] = deque()
+        self._landing: deque[_Landing] = deque()
         self._unsent: deque[_Microbatch] = deque()
         self._flights: dict[int, _Flight] = {}
         self._returned: deque[_Microbatch] = deque()
@@ -98,12 +113,12 @@ class Pipeline:
 
     @property
     def drained(self) -> bool:
-        return not (self._queued or self._unsent or self._flights or self._returned)
+        return not (self._queued or self._landing or self._unsent or self._flights or self._returned)
 
     @property
     def stuck(self) -> bool:
         """Whatever it still holds has nowhere to go."""
-        return not (self._last or self.router.has_routes or self._flights or self._returned)
+        return not (self._last or self.router.has_routes or self._landing or self._flights or self._returned)
 
     @property
     def window_is_full(self) -> bool:
@@ -146,6 +161,7 @@ class Pipeline:
 
     def stop_training(self, now: float) -> None:
         """Give up whatever training is still open. Evaluations go on."""
+        self.land()
         for flight_id in [key for key, flight in self._flights.items() if flight.microbatch.train]:
             self._retry(flight_id, now)
         for waiting in (self._queued, self._unsent, self._returned):
@@ -154,6 +170,7 @@ class Pipeline:
                 self._give_up(microbatch, retry=False)
 
     def rotate(self, turn: Turn) -> None:
+        """Everything must have landed before the trainer turned."""
         for held in self._held():
             held.z = None if held.z is None else turned(held.z, turn.transforms["incoming"])
             held.output, held.gradient = (
@@ -162,23 +179,44 @@ class Pipeline:
             )
 
     def work(self, now: float) -> Work | None:
-        """Do the most urgent piece of work, if any. Gradients go first: they free memory and cut staleness."""
-        done: Work | None = None
-        if self._trainer.step_is_due:
-            self._trainer.step()
-            done = "step"
-        elif self._returned:
-            self._backward(self._returned.popleft())
-            done = "backward"
-        elif self._queued and not self._unsent and (self._trainer.has_room or not self._queued[0].train):
-            microbatch = self._queued.popleft()
-            self._forward(microbatch)
-            done = "both" if self._last and microbatch.train else "forward"
+        """Do the most urgent piece of work, if any.
+
+        While there is more, a GPU is given that before we wait for this result, so it never waits for us.
+        """
+        match done := self._next_work():
+            case "step":
+                self._trainer.step()
+            case "backward":
+                microbatch = self._returned.popleft()
+                self._landing.append(_Landing(microbatch, gradient=self._backward(microbatch)))
+            case "forward" | "both":
+                self._forward(self._queued.popleft())
+        self.land(leave=int(self._next_work() not in (None, "step")))
         self._dispatch(now)
         return done
 
+    def land(self, leave: int = 0) -> None:
+        """Take the results that have arrived, and wait for all but the newest `leave`."""
+        while self._landing and (len(self._landing) > leave or self._landing[0].has_arrived):
+            landing = self._landing.popleft()
+            try:
+                self._on_result(landing)
+            except FloatingPointError:
+                self._give_up(landing.microbatch, retry=False)
+
+    def _next_work(self) -> Work | None:
+        """Gradients go first: they free memory and cut staleness."""
+        if self._trainer.step_is_due:
+            return "step"
+        if self._returned:
+            return "backward"
+        if self._queued and not self._unsent and (self._trainer.has_room or not self._queued[0].train):
+            return "both" if self._last and self._queued[0].train else "forward"
+        return None
+
     def _held(self) -> Iterator[_Microbatch]:
         yield from (*self._queued, *self._unsent, *self._returned)
+        yield from (landing.microbatch for landing in self._landing)
         yield from (flight.microbatch for flight in self._flights.values())
 
     def _on_forward(self, peer: str, message: Forward, payload: bytes) -> None:
@@ -216,6 +254,7 @@ class Pipeline:
                 if exhibit is None or not self._guard.admit("outgoing", exhibit, gradient, microbatch.tokens):
                     self._retry(message.id, now, taint=exhibit.signed if exhibit else None)
                     return
+                self._guard.see_loss(exhibit, message.loss)
                 microbatch.inputs.append(exhibit)
             microbatch.output, microbatch.gradient = None, gradient
             self._returned.append(microbatch)
@@ -246,31 +285,32 @@ class Pipeline:
         z, microbatch.z = microbatch.z, None
         if microbatch.train:
             microbatch.forward = self._trainer.forward(z, microbatch.tokens)
-            output = microbatch.forward.output.detach()
+            output = Fetch(microbatch.forward.output)
         else:
-            output = self._trainer.evaluate(z, microbatch.tokens)
-        if not self._last:
-            microbatch.output = output
-            self._unsent.append(microbatch)
-            return
-        microbatch.loss = float(output)
-        if not math.isfinite(microbatch.loss):
-            self._give_up(microbatch, retry=False)
-        elif microbatch.train:
-            self._backward(microbatch)
-        else:
-            self._finish(microbatch, b"")
+            output = Fetch(self._trainer.evaluate(z, microbatch.tokens))
+        gradient = self._backward(microbatch) if self._last and microbatch.train else None
+        self._landing.append(_Landing(microbatch, output, gradient))
 
-    def _backward(self, microbatch: _Microbatch) -> None:
-        forward, microbatch.forward, keyring = microbatch.forward, None, self._trainer.keyring
+    def _backward(self, microbatch: _Microbatch) -> Fetch | None:
+        forward, microbatch.forward = microbatch.forward, None
         assert forward is not None
         gradient = self._trainer.backward(forward, microbatch.gradient)
-        if gradient is not None:
-            gradient = keyring.convert("incoming", gradient, keyring.epoch, microbatch.source_epoch)
-        try:
-            self._finish(microbatch, b"" if gradient is None else self.payloads.pack_gradient(gradient))
-        except FloatingPointError:
-            self._give_up(microbatch, retry=False)
+        return None if gradient is None else Fetch(gradient)
+
+    def _on_result(self, landing: _Landing) -> None:
+        microbatch, keyring, payload = landing.microbatch, self._trainer.keyring, b""
+        if landing.output is not None and not self._last:
+            microbatch.output = landing.output.wait()
+            self._unsent.append(microbatch)
+            return
+        if landing.output is not None:
+            microbatch.loss = float(landing.output.wait())
+            if not math.isfinite(microbatch.loss):
+                raise FloatingPointError("the loss is not finite")
+        if landing.gradient is not None:
+            gradient = keyring.convert("incoming", landing.gradient.wait(), keyring.epoch, microbatch.source_epoch)
+            payload = self.payloads.pack_gradient(gradient)
+        self._finish(microbatch, payload)
 
     def _dispatch(self, now: float) -> None:
         avoided = (lambda peer: False) if self._guard is None else self._guard.avoids

@@ -81,6 +81,7 @@ class Replica:
     def rotate(self, key: EpochKey | Turn, now: float) -> None:
         """Between two pieces of work, and whatever is open. Nothing is drained, and nothing is lost."""
         turn = key if isinstance(key, Turn) else Turn.from_key(key, self._manifest.wire_width)
+        self.pipeline.land()
         self.trainer.rotate(turn, now)
         self.pipeline.rotate(turn)
         self.averager.rotate(turn)

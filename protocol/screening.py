@@ -1,6 +1,6 @@
 """Checking a partner's share before it is averaged in, so that one poisoned replica cannot wreck a stage."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -34,16 +34,16 @@ class Gap:
     sizes: Tensor
     """The root mean square of ours."""
     judged: Tensor
-    kinds: Tensor
+    counts: Sequence[int]
 
     @classmethod
-    def between(cls, theirs: Tensor, ours: Tensor, kinds: Tensor, count: int) -> "Gap":
-        squares = torch.stack([theirs - ours, theirs, ours]).double().square()
-        apart, their_sums, our_sums = torch.zeros(3, count, dtype=torch.float64).index_add_(1, kinds, squares)
-        values = torch.bincount(kinds, minlength=count)
-        distances = (apart / torch.minimum(their_sums, our_sums).clamp(min=1e-30)).sqrt().clamp(max=1e9)
-        sizes = (our_sums / values.clamp(min=1)).sqrt()
-        return cls(distances.float(), sizes.float(), values >= _MIN_VALUES, kinds)
+    def between(cls, theirs: Tensor, ours: Tensor, counts: Sequence[int]) -> "Gap":
+        """Each share holds so many values of each kind, one kind after another."""
+        pieces = (piece for share in (theirs - ours, theirs, ours) for piece in share.split(counts))
+        norms = torch.stack([torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces])
+        (apart, their_norms, our_norms), values = norms.cpu().view(3, -1), torch.tensor(counts)
+        distances = (apart / torch.minimum(their_norms, our_norms).clamp(min=1e-15)).clamp(max=1e9)
+        return cls(distances.float(), (our_norms / values.clamp(min=1).sqrt()).float(), values >= _MIN_VALUES, counts)
 
 
 class Screen:
@@ -86,8 +86,8 @@ class Screen:
     def limit(self, pull: Tensor, gap: Gap) -> Tensor:
         """So that a share just inside the fence moves the weights no further than an ordinary one might."""
         kept = (self._bound(gap, _LEASH, _MIN_LEASH) / gap.distances.clamp(min=1e-12)).clamp(max=1)
-        most = _MAX_STEP * gap.sizes[gap.kinds]
-        return (pull * kept[gap.kinds]).clamp(-most, most)
+        kinds = zip(pull.split(gap.counts), kept.tolist(), (_MAX_STEP * gap.sizes).tolist(), strict=True)
+        return torch.cat([(piece * share).clamp(-most, most) for piece, share, most in kinds])
 
     def _fence(self, gap: Gap) -> Tensor:
         return self._bound(gap, _FENCE, _MIN_FENCE) if self._usual else torch.full_like(gap.distances, FOREIGN)

@@ -9,6 +9,8 @@ from protocol.identity import Signed, Statement
 from protocol.messages.control import Settlement
 from protocol.record import Count, PeerId
 
+_OVERDUE_SETTLEMENTS = 2
+
 
 class Lease(Statement):
     """`peer` alone trains the sample ids from `first` on, in order, for as long as its ticket lasts."""
@@ -57,6 +59,8 @@ class SampleCount:
     def __init__(self, run: str, settlement: Settlement) -> None:
         self._run = run
         self._tallies: dict[int, tuple[Tally, Signed]] = {}
+        self._waited: dict[int, int] = {}
+        """The settlements that have come since each tally did."""
         self.settle(settlement)
 
     @property
@@ -71,19 +75,23 @@ class SampleCount:
     def settle(self, settlement: Settlement) -> None:
         self.settlement, self._open = settlement, dict(settlement.open)
         self._tallies = {lease: entry for lease, entry in self._tallies.items() if self.is_open(lease)}
+        self._waited = {lease: self._waited[lease] + 1 for lease in self._tallies}
 
     def add(self, signed: Signed) -> None:
         lease, tally = check_tally(signed, run=self._run)
         known = self._tallies.get(lease.id)
         if self.is_open(lease.id) and (known is None or tally.order > known[0].order):
-            self._tallies[lease.id] = tally, signed
+            self._tallies[lease.id], self._waited[lease.id] = (tally, signed), 0
 
     def tallies(self) -> list[Signed]:
         return [signed for _, signed in self._tallies.values()]
 
     def news(self, own: str) -> list[Signed]:
-        """For the coordinator: our own tallies, then those of others that it has not heard."""
+        """For the coordinator: our own tallies, then those that their signers have had time to report, and have not."""
         fresh = [
-            s for lease, (t, s) in self._tallies.items() if s.signer == own or t.trained > self._open.get(lease, 0)
+            signed
+            for lease, (tally, signed) in self._tallies.items()
+            if signed.signer == own
+            or (tally.trained > self._open.get(lease, 0) and self._waited[lease] >= _OVERDUE_SETTLEMENTS)
         ]
         return sorted(fresh, key=lambda signed: signed.signer != own)

@@ -1,6 +1,8 @@
 """A stage's weights through time: versions for microbatches in flight, look-ahead, accumulation and steps."""
 
+import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
@@ -9,12 +11,15 @@ import torch
 from torch import Tensor
 
 from protocol.compute import Compute
+from protocol.errors import SwarmError
 from protocol.manifest import Manifest
 from protocol.model import Stage
 from protocol.optimizer import Optimizer
 from protocol.rotation import Keyring, Turn
 from protocol.shards import Tokens
-from protocol.weights import views
+from protocol.weights import Weights, views
+
+Forward = Callable[[Weights, Tensor | None, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,10 @@ class Pass:
     epoch: int
     version: _Version
     z: Tensor | None
+    ids: Tensor
     output: Tensor
+    kept: bool
+    """Whether its activations are. If not, the backward pass computes them again."""
 
 
 class Trainer:
@@ -63,7 +71,12 @@ class Trainer:
         self._unstashed: WeakValueDictionary[int, _Version] = WeakValueDictionary()
         """Without stashing: the one version of each epoch, for as long as a pass uses it."""
         self._open: Counter[int] = Counter()
-        self._accumulated = 0
+        self._accumulated = self._kept = 0
+        unlimited = compute.kept_passes is None or stage == manifest.stages - 1
+        self._max_kept = math.inf if unlimited else compute.kept_passes or 0
+        self._training_model: Forward = model
+        if compute.compiled and not frozen:
+            self._compile(first=stage == 0)
 
     @property
     def has_room(self) -> bool:
@@ -73,10 +86,13 @@ class Trainer:
     def forward(self, z: Tensor | None, tokens: Tokens) -> Pass:
         config = self._manifest.pipeline
         version = self._version(self._steps_ahead() if config.look_ahead and config.stash else 0)
-        z = None if z is None else z.detach().to(self.compute.device).requires_grad_()
-        result = Pass(self.optimizer.steps, self.keyring.epoch, version, z, self._run(version.leaves, z, tokens))
-        self._open[result.step] += 1
-        return result
+        z = None if z is None else self.compute.put(z.detach()).requires_grad_()
+        ids, kept = self._ids(tokens), self._kept < self._max_kept
+        with torch.set_grad_enabled(kept):
+            output = self._run(self._training_model, version.leaves, z, ids)
+        self._open[self.optimizer.steps] += 1
+        self._kept += kept
+        return Pass(self.optimizer.steps, self.keyring.epoch, version, z, ids, output, kept)
 
     def backward(self, forward: Pass, output_gradient: Tensor | None) -> Tensor | None:
         """Returns the gradient of z. The weights' gradient is kept, unless it is too stale."""
@@ -85,9 +101,11 @@ class Trainer:
         self.staleness_steps += (staleness - self.staleness_steps) / 32
         fresh = staleness <= self._staleness
         if output_gradient is not None:
-            output_gradient = self.keyring.convert("outgoing", output_gradient, now, then).to(self.compute.device)
-        wanted = (list(forward.version.leaves.values()) if fresh else []) + ([] if forward.z is None else [forward.z])
-        gradients = torch.autograd.grad(forward.output, wanted, output_gradient) if wanted else ()
+            output_gradient = self.compute.put(self.keyring.convert("outgoing", output_gradient, now, then))
+        leaves, gradients = forward.version.leaves, tuple[Tensor, ...]()
+        if wanted := (list(leaves.values()) if fresh else []) + ([] if forward.z is None else [forward.z]):
+            output = forward.output if forward.kept else self._run(self._training_model, leaves, forward.z, forward.ids)
+            gradients = torch.autograd.grad(output, wanted, output_gradient)
         self.microbatches += 1
         if fresh:
             current = [
@@ -102,17 +120,20 @@ class Trainer:
 
     def abandon(self, forward: Pass) -> None:
         self._open -= Counter([forward.step])
+        self._kept -= forward.kept
 
     @torch.no_grad()
     def evaluate(self, z: Tensor | None, tokens: Tokens) -> Tensor:
-        return self._run(self.current_weights(), None if z is None else z.to(self.compute.device), tokens)
+        return self._run(
+            self.model, self.current_weights(), None if z is None else self.compute.put(z), self._ids(tokens)
+        )
 
     def input_gradient(self, z: Tensor, tokens: Tokens, output_gradient: Tensor | None) -> tuple[Tensor, Tensor]:
         """The output and the gradient of z, from a pass that leaves no trace."""
-        device = self.compute.device
-        z = z.detach().to(device).requires_grad_()
-        output = self._run({name: leaf.detach() for name, leaf in self.current_weights().items()}, z, tokens)
-        (gradient,) = torch.autograd.grad(output, z, None if output_gradient is None else output_gradient.to(device))
+        put, weights = self.compute.put, {name: leaf.detach() for name, leaf in self.current_weights().items()}
+        z = put(z.detach()).requires_grad_()
+        output = self._run(self.model, weights, z, self._ids(tokens))
+        (gradient,) = torch.autograd.grad(output, z, None if output_gradient is None else put(output_gradient))
         return output.detach(), gradient
 
     def current_weights(self) -> dict[str, Tensor]:
@@ -143,7 +164,7 @@ class Trainer:
 
     def step(self) -> None:
         norm = float(self.gradient.norm()) / self._accumulated
-        if np.isfinite(norm):
+        if math.isfinite(norm):
             self.gradient.mul_(min(1.0, self._manifest.optimizer.clip / max(norm, 1e-12)) / self._accumulated)
             self.optimizer.step(self.weights, self.gradient, self.update, self.run_tokens)
             self.weights_changed()
@@ -178,7 +199,28 @@ class Trainer:
                 self._unstashed[self.keyring.epoch] = self._versions[steps_ahead]
         return self._versions[steps_ahead]
 
-    def _run(self, leaves: dict[str, Tensor], z: Tensor | None, tokens: Tokens) -> Tensor:
-        ids = torch.from_numpy(tokens.astype(np.int64)).to(self.compute.device)
+    def _compile(self, *, first: bool) -> None:
+        """At once, and not when neighbours are waiting. Evaluations and audits are too rare to be worth it."""
+        manifest, leaves = self._manifest, self.current_weights()
+        self._training_model = torch.compile(self.model.__call__, dynamic=False)
+        rows, context = manifest.pipeline.microbatch_rows, manifest.model.context
+        z = None if first else self.weights.new_zeros(rows, context, manifest.wire_width).requires_grad_()
+        ids = self._ids(np.zeros((rows, context + 1), np.int64))
+        try:
+            output = self._run(self._training_model, leaves, z, ids)
+            torch.autograd.grad(output, list(leaves.values()), torch.ones_like(output))
+            if self._max_kept < self._window:
+                with torch.no_grad():
+                    self._run(self._training_model, leaves, z, ids)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise SwarmError(
+                f"torch.compile failed ({cause}). Install a C++ compiler, or leave out --compile."
+            ) from None
+
+    def _ids(self, tokens: Tokens) -> Tensor:
+        return self.compute.put(torch.from_numpy(tokens.astype(np.int64)))
+
+    def _run(self, model: Forward, leaves: Weights, z: Tensor | None, ids: Tensor) -> Tensor:
         with self.compute.autocast():
-            return self.model(leaves, z, ids).float()
+            return model(leaves, z, ids).float()

@@ -16,9 +16,9 @@ from protocol.blacklist import Action
 from protocol.errors import BadFrame
 from protocol.framing import Frame
 from protocol.identity import Signed
-from protocol.likeness import mismatch
+from protocol.likeness import Values, mismatch
 from protocol.manifest import Manifest, SentinelConfig
-from protocol.messages.sentinel import SKETCH_VALUES, Audit, Opinion, Review, Submit, Verdict
+from protocol.messages.sentinel import Audit, Opinion, Review, Submit, Verdict
 from protocol.receipts import FRESH_S, Receipt
 from protocol.violations import FRAME_HALF_LIFE, SHARE_HALF_LIFE, Violations
 
@@ -35,6 +35,9 @@ _FAR_OUT = 3.0
 _FIRST_GUESS = 0.7
 _MAX_USUAL = 1.0
 _GROSS_LOSS_ERROR = 0.3
+_DRIFT = 2.5
+"""As a multiple of the offset between honest replicas' mean rows."""
+_MIN_DRIFT = 0.2
 _WELL_INSIDE = 0.5
 _ODD = 0.6
 _NEAR_FENCE = 0.9
@@ -150,13 +153,18 @@ class Tribunal:
         has_peers = any(peer != accused for peer in self._roll.training(receipt.stage))
         if flagged and submit.doubtful and has_peers:
             seen = "unsure"
-        elif flagged and has_peers and audited not in ("forged", "far_out", "gross", "withheld"):
+        elif flagged and has_peers and audited not in ("forged", "far_out", "gross", "drifted", "withheld"):
             order = Review(receipt=submit.receipt, tokens_bytes=submit.tokens_bytes)
             seen = yield from self._review(accuser, accused, receipt, Frame(order, payload), finding)
         finding.verdict = self._rule(_Case(submit, receipt, age_steps), audited, seen)
         if audited == "sound" and (seen == "outside" or submit.check == "trace"):
             finding.leads = next(o.inputs for o in finding.auditors.values() if o.finding == "measured")[-1:]
         return finding
+
+    @property
+    def _has_settled(self) -> bool:
+        """At first the weights change so fast that a slow replica is as far off as a liar."""
+        return self._roll.steps >= self._unsettled_steps
 
     def _rule(self, case: _Case, audited: str, seen: str) -> Verdict:
         record, limit, is_flag = self.record, self._config.violations, case.submit.is_flag
@@ -175,8 +183,8 @@ class Tribunal:
         if seen == "inside":
             record.minor.add(case.receipt.to, 0.5)
             return "baseless"
-        if audited == "slight" and seen in ("outside", "odd"):
-            self._charge(case, record.grave, 0.25)
+        if audited == "drifted" or (audited == "slight" and seen in ("outside", "odd")):
+            self._charge(case, record.grave, 0.5 if audited == "drifted" else 0.25)
             self._charge(case, record.minor, 0.75)
             return "lied"
         if audited in ("sound", "slight"):
@@ -192,8 +200,8 @@ class Tribunal:
 
     def _charge(self, case: _Case, violations: Violations, amount: float) -> None:
         """The weights have moved on since an old frame, so one accuser could frame a node by hoarding them."""
-        if self._roll.steps < self._unsettled_steps:
-            return  # The weights still change so fast that a slow replica is as far off as a liar.
+        if not self._has_settled:
+            return
         if case.age_steps > FRESH_STEPS:
             amount = self._within_reach(case, "old", amount, self._config.violations / 2)
         violations.add(case.accused, amount)
@@ -219,16 +227,14 @@ class Tribunal:
                 if opinion is not None:
                     finding.auditors[juror] = self._checked(opinion)
             near = max(_MIN_SLIGHT, 0 if usual is None else min(_SLIGHT * usual, _GROSS + usual))
-            if (
-                finding.auditors
-                and not is_odd
-                and all(_is_within(opinion, near) for opinion in finding.auditors.values())
-            ):
+            heard = finding.auditors.values()
+            if heard and not is_odd and all(_is_within(o, near) and o.offset <= _MIN_DRIFT for o in heard):
                 break
         if not finding.auditors:
             return "unheard"
         measured = [opinion for opinion in finding.auditors.values() if opinion.finding == "measured"]
-        spread = _spread(measured)
+        spread = _spread([opinion.sketch for opinion in measured], mismatch)
+        drift = max(_MIN_DRIFT, _DRIFT * (_spread([opinion.centre for opinion in measured], _offset) or 0.0))
         honest = max(spread or 0.0, usual or 0.0) or _FIRST_GUESS
         slight, finding.tolerance = max(_MIN_SLIGHT, _SLIGHT * honest), max(_MIN_GROSS, _GROSS + honest)
         tests: dict[str, Callable[[Opinion], bool]] = {
@@ -236,6 +242,7 @@ class Tribunal:
             "withheld": lambda opinion: opinion.finding == "withheld",
             "far_out": lambda opinion: opinion.finding == "measured" and opinion.distance > _FAR_OUT,
             "gross": lambda opinion: not _is_within(opinion, finding.tolerance or 0.0),
+            "drifted": lambda opinion: self._has_settled and opinion.offset > drift,
             "slight": lambda opinion: not _is_within(opinion, slight),
         }
         if spread is not None or measured:
@@ -304,10 +311,15 @@ def _is_within(opinion: Opinion, tolerance: float) -> bool:
     return opinion.finding == "measured" and opinion.distance <= tolerance and opinion.loss_error <= _GROSS_LOSS_ERROR
 
 
-def _spread(opinions: Sequence[Opinion]) -> float | None:
+def _offset(a: Values, b: Values) -> float:
+    return float(np.sqrt(np.square(a.astype(np.float64) - b).mean()))
+
+
+def _spread(packed: Sequence[bytes], apart: Callable[[Values, Values], float]) -> float | None:
     """How far apart honest replicas are on this very input: the radius within which most auditors find most others."""
-    sketches = [np.frombuffer(o.sketch, "<f4") for o in opinions if len(o.sketch) == 4 * SKETCH_VALUES]
-    sketches = [sketch for sketch in sketches if np.isfinite(sketch).all()]
-    if len(sketches) < 2:
+    size = median_low(map(len, packed)) if packed else 0
+    results = [np.frombuffer(data, "<f4") for data in packed if len(data) == size and size and not size % 4]
+    results = [result for result in results if np.isfinite(result).all()]
+    if len(results) < 2:
         return None
-    return median_low(sorted(mismatch(a, b) for b in sketches)[len(sketches) // 2] for a in sketches)
+    return median_low(sorted(apart(a, b) for b in results)[len(results) // 2] for a in results)

@@ -47,6 +47,7 @@ class Directory:
     def __init__(self, network: Network, dht: Dht, stages: int) -> None:
         self._network, self._dht, self._stages = network, dht, stages
         self._members: dict[str, Member] = {}
+        self._seen: set[str] = set()
 
     def members(self, stage: int | None = None) -> list[Member]:
         """Everyone but ourselves and those on the blacklist."""
@@ -59,12 +60,17 @@ class Directory:
         member = None if peer in self._network.barred.peers else self._members.get(peer)
         return member if member is not None and member.claim.expires > time.time() else None
 
+    def has_seen(self, peer: str) -> bool:
+        """In a large swarm, the claims of all but our neighbours expire between one look and the next."""
+        return peer in self._seen and peer not in self._network.barred.peers
+
     def add(self, claim: Signed) -> None:
         member = check_claim(claim, run=self._network.run, now=time.time())
         known = self._members.get(member.peer)
         newer = known is None or known.claim.expires < member.claim.expires
         if newer and member.peer != self._network.host.peer_id and member.stage < self._stages:
             self._members[member.peer] = member
+            self._seen.add(member.peer)
             self._network.remember(member.peer, member.claim.addresses)
 
     async def enter(self, peers: Iterable[str]) -> bool:

@@ -5,12 +5,14 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from statistics import median_low
 
 from protocol.errors import BadFrame
 from protocol.framing import Frame, Lane
 from protocol.identity import Signed
 from protocol.liveness import BEAT_S, MAX_SILENCE_S, Patience
 from protocol.messages.training import Beat, NewBlacklist
+from protocol.pacing import QueueMeter
 from protocol.placement import nearest
 from protocol.tally import SampleCount
 from swarm.announcer import Announcer
@@ -25,6 +27,7 @@ NEIGHBOURS = {1: 8, 0: 8, -1: 2}
 
 _GOSSIP_FANOUT = 3
 _TALLIES_PER_BEAT = 4
+"""In an outage. Otherwise the coordinator has the count, and one will do."""
 _REDIAL_S = 1.0
 
 
@@ -37,6 +40,10 @@ class _Neighbour:
     gossiped_at: float = 0.0
     epoch: int | None = None
     blacklist_sent: int = 0
+    meter: QueueMeter = field(default_factory=QueueMeter)
+    their_queue_s: float = 0.0
+    our_queue_s: float = 0.0
+    """How long the last beat was held up, in each direction."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,9 @@ class Heartbeats:
     ) -> None:
         self._network, self._directory, self._announcer, self._count = network, directory, announcer, count
         self._stage, self._listeners = stage, listeners
+        self.in_outage = False
         self._ready, self._epoch = False, 0
+        self._started_at = time.monotonic()
         self._neighbours: dict[str, _Neighbour] = {}
         self._patience: dict[str, Patience] = {}
         self._lost_at: dict[str, float] = {}
@@ -74,6 +83,11 @@ class Heartbeats:
             and (member := self._directory.get(peer)) is not None
             and (member.stage, member.claim.state) == (stage, "training")
         ]
+
+    @property
+    def queued_s(self) -> float:
+        """On our uplink, which holds up our beats to all neighbours alike."""
+        return median_low([each.our_queue_s for each in self._neighbours.values() if each.ready is not None] or [0.0])
 
     def set_ready(self, ready: bool) -> None:
         if ready != self._ready:
@@ -119,14 +133,23 @@ class Heartbeats:
     def _beat(self, peer: str, neighbour: _Neighbour, tallies: tuple[Signed, ...]) -> None:
         claim = None if neighbour.claim_sent == self._announcer.claim else self._announcer.claim
         neighbour.claim_sent = self._announcer.claim
-        serial = self._network.barred.serial
-        beat = Beat(ready=self._ready, epoch=self._epoch, blacklist_serial=serial, claim=claim, tallies=tallies)
+        beat = Beat(
+            ready=self._ready,
+            epoch=self._epoch,
+            blacklist_serial=self._network.barred.serial,
+            sent_ms=round(1000 * (time.monotonic() - self._started_at)),
+            queued_ms=min(round(1000 * neighbour.their_queue_s), 2**31),
+            claim=claim,
+            tallies=tallies,
+        )
         self._channels.send(peer, Frame(beat))
 
     def _unsent_tallies(self, neighbour: _Neighbour) -> tuple[Signed, ...]:
         current = {tally.signature: tally for tally in self._count.tallies()}
-        # Sorting by signature is as good as a shuffle, so no counter is starved.
-        unsent = sorted(current.keys() - neighbour.tallies_sent)[:_TALLIES_PER_BEAT]
+        # Sorting by signature is as good as a shuffle, so after our own no counter is starved.
+        me, unsent = self._network.host.peer_id, sorted(current.keys() - neighbour.tallies_sent)
+        unsent.sort(key=lambda signature: current[signature].signer != me)
+        del unsent[_TALLIES_PER_BEAT if self.in_outage else 1 :]
         neighbour.tallies_sent = (neighbour.tallies_sent & current.keys()) | set(unsent)
         return tuple(current[signature] for signature in unsent)
 
@@ -168,6 +191,8 @@ class Heartbeats:
         self._patience.setdefault(peer, Patience(time.monotonic()))
         neighbour = self._neighbours[peer]
         neighbour.tallies_sent.update(tally.signature for tally in beat.tallies)
+        neighbour.their_queue_s = neighbour.meter.queued_s(beat.sent_ms / 1000, time.monotonic())
+        neighbour.our_queue_s = beat.queued_ms / 1000
         barred = self._network.barred
         if barred.signed is not None and max(beat.blacklist_serial, neighbour.blacklist_sent) < barred.serial:
             neighbour.blacklist_sent = barred.serial

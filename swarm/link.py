@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 from protocol.errors import BadFrame
 from protocol.framing import MAX_HEADER_BYTES, PREFIX, Frame, Lane, parse_header, parse_prefix
 from protocol.messages.common import Message, Refusal, Sanction
-from swarm.traffic import SLICE_BYTES, Traffic
+from swarm.traffic import Traffic
 
 if TYPE_CHECKING:
     from swarm.host import Stream
@@ -71,7 +71,7 @@ class Link:
         frame = Frame(message, payload)
         data = memoryview(frame.head() + payload)
         self._traffic.count(self.lane, frame, len(data))
-        step = SLICE_BYTES if self._traffic.max_bytes_per_s else 2**18
+        step = self._traffic.slice_bytes(self.lane)
         for start in range(0, len(data), step):
             piece = data[start : start + step]
             await self._traffic.wait_to_send(self.lane, len(piece))

@@ -1,4 +1,4 @@
-"""What a node has sent and refused, and the cap on how fast it sends."""
+"""What a node has sent and refused, and the limits on how fast it sends."""
 
 import asyncio
 import time
@@ -8,10 +8,13 @@ from collections.abc import Callable
 from protocol.framing import Frame, Lane
 from protocol.messages.training import Backward, Forward
 
-SLICE_BYTES = 2**14
+_SLICE_BYTES = 2**14
+_UNPACED_SLICE_BYTES = 2**18
 
 _BACKGROUND = (Lane.AVERAGE, Lane.STATE, Lane.DATA)
 _BURST_S = 0.1
+_LATE_S = 0.01
+"""A timer may fire this late without slowing the pace."""
 
 
 class Traffic:
@@ -22,7 +25,8 @@ class Traffic:
         self.on_heard: Callable[[str], None] = lambda peer: None
         """Called for any bytes from a peer. A frame that is still arriving is a sign of life too."""
         self.max_bytes_per_s = max_bytes_per_s
-        self._free_at = 0.0
+        self.averaging_bytes_per_s: float | None = None
+        self._free_at = self._averaging_free_at = 0.0
         self._background_turn = asyncio.Lock()
 
     def count(self, lane: Lane, frame: Frame, size: int) -> None:
@@ -35,8 +39,16 @@ class Traffic:
                 kind = lane.value
         self.sent_bytes[kind] += size
 
+    def slice_bytes(self, lane: Lane) -> int:
+        return _SLICE_BYTES if self.max_bytes_per_s or lane is Lane.AVERAGE else _UNPACED_SLICE_BYTES
+
     async def wait_to_send(self, lane: Lane, size: int) -> None:
         """Heartbeats and control use up the cap but never wait. Background lanes queue one slice at a time."""
+        if lane is Lane.AVERAGE and self.averaging_bytes_per_s:
+            now = time.monotonic()
+            leaves_at = max(self._averaging_free_at, now - _LATE_S)
+            self._averaging_free_at = leaves_at + size / self.averaging_bytes_per_s
+            await asyncio.sleep(max(0.0, leaves_at - now))
         if self.max_bytes_per_s is None:
             return
         if lane in _BACKGROUND:

@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument(
         "--seed",
         type=int,
-        default=2,
+        default=3,
         help="the detector was tuned with 0 and the default text, so report on another of each",
     )
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a manifest key")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.byzantine.lies import LIES, Forger
-from protocol.codec import decode, encode, encoded_bytes
+from protocol.codec import decode_share, encode_share
 from protocol.framing import Frame, Lane
 from protocol.manifest import Manifest
 from protocol.messages.sentinel import Submit
@@ -107,8 +107,8 @@ class Liar:
         share, guard = frame.message, self._replica.guard
         if not isinstance(share, Share) or self.attack is None or not self._lies_about("averages"):
             return frame
-        values = decode(self._codec, frame.payload, 1, len(frame.payload) // encoded_bytes(self._codec, 1, 1))
-        payload = encode(self._codec, torch.mul(values, -1 if self.attack.lie == "negated" else 0.6))
+        values = decode_share(self._codec, frame.payload, self._replica.averager.partition.sizes[share.part])
+        payload = encode_share(self._codec, torch.mul(values, -1 if self.attack.lie == "negated" else 0.6))
         if guard is not None:
             terms = Terms(kind="share", number=share.part, epoch=share.epoch, value=share.weight)
             share = share.model_copy(update={"seal": guard.notary.seal(peer, terms, payload)})

@@ -9,11 +9,12 @@ from benchmarks.convergence.trials import Text
 from benchmarks.simulator import Conditions
 from protocol.presets import configure
 
-_WARM_UP_STEPS = 1
-_SLICE_STEPS = 0.25
+_WARM_UP_STEPS = 0.5
+_SLICE_STEPS = 1 / 24
+"""One microbatch."""
 
 
-def measure(text: Text, changes: Mapping[str, Any], steps: int = 9) -> dict[str, float]:
+def measure(text: Text, changes: Mapping[str, Any], steps: int = 5) -> dict[str, float]:
     """The three swarms take turns, so that the machine's noise falls on all alike. They train the same tokens."""
     defences = {"none": {"sentinel.enabled": False}, "full": {}, "no_audits": {"sentinel.audits": False}}
     arenas = {

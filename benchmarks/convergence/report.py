@@ -7,8 +7,9 @@ from statistics import fmean
 
 from benchmarks.convergence.rows import COMMON, Row
 from benchmarks.convergence.trials import Result, Settings, Trials
-from protocol.layout import memory_bytes, param_memory_bytes, stage_params
+from protocol.layout import stage_params
 from protocol.manifest import Manifest
+from protocol.memory import memory_bytes, state_bytes
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,12 @@ def run_row(trials: Trials, row: Row, changes: Settings) -> Outcome:
 def anchor_shares(manifest: Manifest) -> tuple[float, float]:
     """Of all stages' parameters, and of their estimated memory, the share that the token anchors take."""
     stages = range(manifest.stages)
-    params = [param for stage in stages for param in stage_params(manifest, stage)]
-    anchors = [param for param in params if ".anchor" in param.name]
+    params = [(stage, param) for stage in stages for param in stage_params(manifest, stage)]
+    anchors = [(stage, param) for stage, param in params if ".anchor" in param.name]
     return (
-        sum(param.size for param in anchors) / sum(param.size for param in params),
-        sum(map(param_memory_bytes, anchors)) / sum(memory_bytes(manifest, stage) for stage in stages),
+        sum(param.size for _, param in anchors) / sum(param.size for _, param in params),
+        sum(state_bytes(manifest, *anchor) for anchor in anchors)
+        / sum(memory_bytes(manifest, stage) for stage in stages),
     )
 
 

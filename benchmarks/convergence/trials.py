@@ -14,13 +14,13 @@ from typing import Any
 
 from benchmarks.simulator import Conditions, Simulator
 from node.corpus.build import Corpus, build_corpus
-from protocol.codec import encoded_bytes
 from protocol.compute import Compute
 from protocol.framing import Lane
 from protocol.manifest import Manifest
 from protocol.presets import configure, flatten
 from protocol.samples import Sampler
 from protocol.shards import ShardIndex, Tokens, decode_shard
+from protocol.volume import share_bytes
 
 Settings = Mapping[str, Any]
 
@@ -75,13 +75,13 @@ def measure(simulator: Simulator) -> Result:
     trainers = [node.replica.trainer for node in nodes]
     edges = sorted({len(losses) * point // CURVE_POINTS for point in range(CURVE_POINTS + 1)})
     busy = fmean(node.busy_time for node in nodes) / simulator.now
-    value_bytes = encoded_bytes(manifest.averaging.codec, 1, 1)
+    whole_bytes = [share_bytes(manifest.averaging.codec, len(trainer.weights)) for trainer in trainers]
     loss = simulator.evaluate()
     return Result(
         loss=loss if math.isfinite(loss) else math.inf,
         curve=[fmean(losses[start:stop]) for start, stop in pairwise(edges)],
         boundary_bytes=carried / max(simulator.tokens, 1),
-        round_share=max(node.largest_share_bytes / value_bytes / len(node.replica.trainer.weights) for node in nodes),
+        round_share=max(node.largest_share_bytes / whole for node, whole in zip(nodes, whole_bytes, strict=True)),
         averaging_bytes=max(n.payload_bytes[Lane.AVERAGE] / max(n.replica.trainer.optimizer.steps, 1) for n in nodes),
         discarded=sum(t.stale_microbatches for t in trainers) / max(sum(t.microbatches for t in trainers), 1),
         busy=busy,

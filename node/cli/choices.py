@@ -20,6 +20,8 @@ class Choices(Document):
     device: str = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     threads: int | None = None
+    recompute: bool = False
+    compile: bool = False
     max_memory: str | None = None
     max_disk: str | None = None
     max_upload: str | None = None
@@ -54,6 +56,8 @@ class Choices(Document):
             device=self.device,
             precision=self.precision,
             threads=self.threads,
+            recompute=self.recompute,
+            compile=self.compile,
             limits=Limits(
                 memory_bytes=parse_bytes("--max-memory", self.max_memory) if self.max_memory else None,
                 disk_bytes=parse_bytes("--max-disk", self.max_disk) if self.max_disk else None,

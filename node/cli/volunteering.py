@@ -39,6 +39,8 @@ def join(
         Literal["auto", "fp32", "bf16"] | None, Option(help="auto is bf16 on a GPU that has it.")
     ] = None,
     threads: Annotated[int | None, Option(metavar="N", min=1, help="CPU threads for computing.")] = None,
+    recompute: Annotated[bool, Option("--recompute", help="Keep no activations: least memory, but slower.")] = False,
+    compile: Annotated[bool, Option("--compile", help="Use torch.compile. It needs a C++ compiler.")] = False,
     max_memory: Annotated[str | None, Option(metavar="SIZE", help="Device memory, such as 10GB.")] = None,
     max_disk: Annotated[str | None, Option(metavar="SIZE", help="Disk for checkpoints and text, such as 20GB.")] = None,
     max_upload: Annotated[str | None, Option(metavar="RATE", help="Upload per second, such as 20Mbit.")] = None,
@@ -65,7 +67,8 @@ def join(
     before = Choices() if invite or fresh else Choices.recall(folder)
     caps = {"max_memory": max_memory, "max_disk": max_disk, "max_upload": max_upload, "max_speed": max_speed}
     network = {"listen": listen, "announce": announce, "http": http, "relay": relay, "upnp": upnp}
-    choices = before.with_given(device=device, precision=precision, threads=threads, **caps, **network)
+    compute = {"device": device, "precision": precision, "threads": threads, "recompute": recompute, "compile": compile}
+    choices = before.with_given(**compute, **caps, **network)
     settings = choices.settings(folder)
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     with hold(folder, f"Another node is running in {folder}. Give this one its own folder with --dir."):

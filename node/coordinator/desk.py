@@ -168,7 +168,7 @@ class Desk:
 
     def _directive(self, peer: str) -> Directive:
         ticket, grant = self._roster.papers(peer)
-        report, barred = self._roster.report_of(peer), self._network.barred
+        report, barred, census = self._roster.report_of(peer), self._network.barred, self._roster.recent_census()
         return Directive(
             phase=self._state.phase,
             time=time.time(),
@@ -176,8 +176,8 @@ class Desk:
             settlement=self._state.ledger.settlement(),
             ticket=ticket,
             grant=grant,
-            allowed=tuple(self._roster.allowed(peer)),
-            absent=self._roster.absent(),
+            allowed=tuple(self._roster.allowed(peer, census)),
+            absent=census.absent,
             epoch=self._state.epoch,
             credited_tokens=self._state.peers[peer].credited * self._state.manifest.microbatch_tokens,
             blacklist=barred.signed if report is None or report.blacklist_serial < barred.serial else None,

@@ -104,7 +104,8 @@ class Overview:
         if stage in self._state.manifest.reserved_stages:
             return f"Stage {stage} has no node, and is reserved for the owner: start one with `swarm invite --owner`."
         spare = [p for p, r in present.items() if r.stage is None or len(self._roster.training(r.stage)) > 1]
-        if spare and not any(stage in self._roster.custody_allows(peer) for peer in spare):
+        census = self._roster.recent_census()
+        if spare and not any(stage in self._roster.custody_allows(peer, census) for peer in spare):
             return (
                 f"Stage {stage} has no node, and the custody limit ({self._state.manifest.custody_limit} per invite) "
                 "keeps spare nodes from taking it: invite another volunteer, or raise stages_per_volunteer."

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ COPIED_IDENTITY = (
 )
 
 MAX_MISSED_EPOCHS = 8
+_CENSUS_S_PER_PEER = 0.001
 
 
 @dataclass
@@ -36,11 +38,24 @@ class Contact:
     """The share of its recent time that it spent waiting on a full window."""
 
 
+@dataclass(frozen=True)
+class Census:
+    """What takes a pass over every peer to find out."""
+
+    taken_at: float
+    absent: tuple[str, ...]
+    """Peers that fell silent so recently that their claims are still in the DHT."""
+    stranded: set[int]
+    held: dict[str, set[int]]
+    """The stages that each invite has ever held."""
+
+
 class Roster:
     def __init__(self, folder: RunFolder, identity: Identity, state: RunState, has_snapshot: Callable[[int], bool]):
         self.contacts: dict[str, Contact] = {}
         self._folder, self._identity, self._state, self._has_snapshot = folder, identity, state, has_snapshot
         self._papers: dict[str, tuple[Signed, Signed | None]] = {}
+        self._census: Census | None = None
 
     def admit(self, peer: str, secret: bytes) -> None:
         """An invite is spent once for each identity. A known peer needs none, so it can return after expiry."""
@@ -111,16 +126,25 @@ class Roster:
         filled = {report.stage for report in self.present().values() if report.state == "training"}
         return [stage for stage in range(self._state.manifest.stages) if stage not in filled]
 
-    def absent(self) -> tuple[str, ...]:
-        recent = time.monotonic() - CLAIM_TTL_S
-        silent = [p for p, c in self.contacts.items() if c.patience.heard_at > recent and self.report_of(p) is None]
-        return tuple(silent[:64])
+    def census(self) -> Census:
+        now, held = time.monotonic(), defaultdict[str, set[int]](set)
+        for record in self._state.peers.values():
+            held[record.invite].update(record.held)
+        recent = [peer for peer, contact in self.contacts.items() if contact.patience.heard_at > now - CLAIM_TTL_S]
+        absent = [peer for peer in recent if self.report_of(peer) is None]
+        return Census(now, tuple(absent[:64]), set(filter(self.is_stranded, self.empty_stages())), dict(held))
 
-    def custody_allows(self, peer: str) -> list[int]:
+    def recent_census(self) -> Census:
+        """A larger swarm's is kept for longer, so that the work for each report does not grow with the swarm."""
+        if self._census is None or time.monotonic() - self._census.taken_at > _CENSUS_S_PER_PEER * len(self.contacts):
+            self._census = self.census()
+        return self._census
+
+    def custody_allows(self, peer: str, census: Census) -> list[int]:
         record, manifest = self._state.peers[peer], self._state.manifest
         if record.owner:
             return list(range(manifest.stages))
-        held = {stage for other in self._state.peers.values() if other.invite == record.invite for stage in other.held}
+        held = census.held.get(record.invite, set())
         stages = set(range(manifest.stages)) if len(held) < manifest.custody_limit else held
         return sorted(stages - manifest.reserved_stages)
 
@@ -129,9 +153,9 @@ class Roster:
         begun = self._state.tokens > 0 or self._state.epoch > 0
         return begun and not self._has_snapshot(stage) and not self.training(stage)
 
-    def allowed(self, peer: str) -> list[int]:
-        record = self._state.peers[peer]
-        return [stage for stage in self.custody_allows(peer) if stage == record.stage or not self.is_stranded(stage)]
+    def allowed(self, peer: str, census: Census | None = None) -> list[int]:
+        own, census = self._state.peers[peer].stage, census or self.census()
+        return [stage for stage in self.custody_allows(peer, census) if stage == own or stage not in census.stranded]
 
     def grant(self, peer: str, request: AskStage) -> None:
         record, stage = self._state.peers[peer], request.stage
@@ -153,6 +177,7 @@ class Roster:
         record.stage, record.held = stage, sorted({*record.held, stage})
         record.granted_in = record.present_since = record.seen_in = self._state.epoch
         self._papers.pop(peer, None)
+        self._census = None
         log.info("%s (%s) takes stage %d", record.name, peer, stage)
 
     def _credit(self, voucher: PeerRecord, vouched: dict[str, int]) -> None:

@@ -16,7 +16,14 @@ from node.metrics import worker_metrics
 from node.stored import load_identity
 from node.worker.admission import Quarantined
 from node.worker.joining import Joining, Volunteer
-from node.worker.machine import choose_compute, is_out_of_memory, out_of_memory, release_memory, stages_that_fit
+from node.worker.machine import (
+    choose_compute,
+    compute_for,
+    is_out_of_memory,
+    out_of_memory,
+    release_memory,
+    stages_that_fit,
+)
 from node.worker.outlook import Outlook
 from node.worker.placing import Placer
 from node.worker.progress import Progress
@@ -132,7 +139,7 @@ class Worker:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or self._standing.stage is None:
                     raise
-                raise out_of_memory(session.manifest, self._standing.stage) from None
+                raise out_of_memory(session.manifest, self._standing.stage, session.compute) from None
             del tenure
 
     async def _prepare(self, session: Session, placer: Placer) -> Tenure:
@@ -149,7 +156,14 @@ class Worker:
             self._progress.search = None
         for other in {member.stage for member in session.members() if member.claim.state == "training"} - {stage}:
             session.checkpoints(other).delete()
-        seat = Seat(session.compute, secrets.randbits(63), session.network.run, session.identity)
+        compute = compute_for(session.manifest, stage, session.settings, session.compute)
+        if (
+            not frozen
+            and stage < session.manifest.stages - 1
+            and compute.kept_passes != session.manifest.window_of(stage)
+        ):
+            log.info("Keeping the activations of %s microbatches, and computing the others twice", compute.kept_passes)
+        seat = Seat(compute, secrets.randbits(63), session.network.run, session.identity)
         replica = await asyncio.to_thread(Replica, session.manifest, stage, seat, start, frozen=frozen)
         return Tenure(session, replica)
 

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 
 import psutil
 import torch
@@ -13,10 +14,12 @@ from node.units import size_text
 from node.worker.settings import WorkerSettings
 from protocol.compute import Compute
 from protocol.errors import SwarmError
-from protocol.layout import frozen_memory_bytes, memory_bytes
 from protocol.manifest import Manifest
+from protocol.memory import frozen_memory_bytes, memory_bytes, passes_that_fit
 
 _DEFAULT_CACHE_BYTES = 2**30
+_FILLED_SHARE = 0.85
+"""Of its memory, what a node fills by choice. The rest is for kernels' workspaces and the allocator's gaps."""
 
 
 def find_device(name: str) -> torch.device:
@@ -41,7 +44,13 @@ def choose_compute(settings: WorkerSettings) -> Compute:
         torch.set_num_threads(settings.threads)
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     bf16 = native if settings.precision == "auto" else settings.precision == "bf16"
-    return Compute(device, torch.bfloat16 if bf16 else torch.float32)
+    return Compute(device, torch.bfloat16 if bf16 else torch.float32, compiled=settings.compile)
+
+
+def compute_for(manifest: Manifest, stage: int, settings: WorkerSettings, compute: Compute) -> Compute:
+    """A node keeps the activations of as many microbatches as it has room for."""
+    room = 0 if settings.recompute else _FILLED_SHARE * usable_memory_bytes(settings, compute)
+    return replace(compute, kept_passes=passes_that_fit(manifest, stage, compute.dtype.itemsize, room))
 
 
 def usable_memory_bytes(settings: WorkerSettings, compute: Compute) -> int:
@@ -53,14 +62,13 @@ def usable_memory_bytes(settings: WorkerSettings, compute: Compute) -> int:
 def stages_that_fit(
     manifest: Manifest, settings: WorkerSettings, compute: Compute, *, frozen: bool = False
 ) -> set[int]:
-    needs = frozen_memory_bytes if frozen else memory_bytes
-    stages, limits = range(manifest.stages), settings.limits
+    estimate, limits = frozen_memory_bytes if frozen else memory_bytes, settings.limits
+    needs = [estimate(manifest, stage, compute.dtype.itemsize) for stage in range(manifest.stages)]
     memory = usable_memory_bytes(settings, compute)
-    fitting = {stage for stage in stages if needs(manifest, stage) <= memory}
+    fitting = {stage for stage, needed in enumerate(needs) if needed <= memory}
     if not fitting:
-        needed = min(needs(manifest, stage) for stage in stages)
         raise SwarmError(
-            f"The smallest stage needs about {size_text(needed)} of memory, and {size_text(memory)} may be used. "
+            f"The smallest stage needs about {size_text(min(needs))} of memory, and {size_text(memory)} may be used. "
             "Raise --max-memory, close other programs, or use a larger device."
         )
     # A full disk only costs checkpoints, so it is no reason to stay out. A cap is a promise to the volunteer.
@@ -84,10 +92,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
 
 
-def out_of_memory(manifest: Manifest, stage: int) -> SwarmError:
+def out_of_memory(manifest: Manifest, stage: int, compute: Compute) -> SwarmError:
+    needed = size_text(memory_bytes(manifest, stage, compute.dtype.itemsize))
     return SwarmError(
-        f"Out of memory on stage {stage}, which needs about {size_text(memory_bytes(manifest, stage))}. Close other "
-        "programs, set --max-memory below that to get a smaller stage, or ask the coordinator to lower pipeline.window."
+        f"Out of memory on stage {stage}, which needs at least {needed}. Close other programs, pass --recompute, "
+        "or set --max-memory below that to get a smaller stage."
     )
 
 

@@ -16,6 +16,8 @@ from swarm.link import LINK_ERRORS, Refused
 log = logging.getLogger(__name__)
 
 LOOK_S = 4.0
+_LOOKERS = 4
+"""A look reads every claim. In a swarm of more nodes than this each looks less often, so its traffic stays the same."""
 COOL_DOWN_S = 60.0
 """After taking a stage, a node moves only to an empty one for this long."""
 
@@ -48,7 +50,7 @@ class Placer:
         """Returns once the coordinator has granted a better stage."""
         session, settled_at = self._session, asyncio.get_running_loop().time() + COOL_DOWN_S
         while True:
-            await asyncio.sleep(LOOK_S * random.uniform(0.5, 1.5))
+            await asyncio.sleep(LOOK_S * max(1, len(session.members()) / _LOOKERS) * random.uniform(0.5, 1.5))
             target = await self._better_stage()
             if target is None or (session.members(target) and asyncio.get_running_loop().time() < settled_at):
                 continue

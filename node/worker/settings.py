@@ -24,6 +24,8 @@ class WorkerSettings:
     device: str = "auto"
     precision: str = "auto"
     threads: int | None = None
+    recompute: bool = False
+    compile: bool = False
     limits: Limits = Limits()
     relay: bool = False
     upnp: bool = False

@@ -153,6 +153,8 @@ class Tenure:
             standing.run_tokens, standing.vitals = session.run_tokens, self._engine.vitals
             standing.drained = phase == "draining" and self._is_drained and not self._is_behind(standing.vitals.epoch)
             session.announcer.tokens_per_s = standing.vitals.tokens_per_s
+            self._wiring.heartbeats.in_outage = not session.control.online
+            self._wiring.pace_averaging()
             await self._pass_time()
 
     async def _pass_time(self) -> None:
@@ -170,7 +172,7 @@ class Tenure:
             raise Reconnect(f"This machine was asleep for {slept_s:.0f} s")
 
     async def _find_neighbours(self) -> None:
-        """Newcomers call on us, so the DHT needs reading often only while the way on is missing."""
+        """Newcomers call on us, and the placer looks now and then, so this looks only while the way on is missing."""
         session = self._session
         while True:
             await session.directory.refresh(range(self._stage - 1, self._stage + 2))
@@ -182,7 +184,7 @@ class Tenure:
             else:
                 if self._feeder is None:
                     session.standing.say("")
-                await until(lambda: not self._wiring.has_route, CLAIM_TTL_S / 4, poll_s=0.5)
+                await until(lambda: not (self._wiring.has_route and session.control.ticket_is_valid), poll_s=0.5)
 
     async def _save_now_and_then(self) -> None:
         """The first is written at once, so that a stage can be resumed from the moment it starts.

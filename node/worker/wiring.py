@@ -11,6 +11,7 @@ from node.worker.session import Session
 from protocol.errors import BadFrame
 from protocol.framing import Frame, Lane
 from protocol.messages.training import Abort, Backward
+from protocol.pacing import Pacer
 from protocol.pipeline import Outcome
 from protocol.replica import Replica
 from swarm.channels import Channels, LaneRules
@@ -27,12 +28,13 @@ class Wiring:
         self._session, self._stage = session, replica.stage
         self._routes: tuple[list[str], list[str], bool, dict[str, int]] | None = None
         self._share_bytes = replica.averager.share_bytes
+        self._pacer = Pacer(self._share_bytes, time.monotonic())
         lanes = [
             self._rules(Lane.PIPE, replica.pipeline.payloads.forward_bytes, self._stage - 1),
             self._rules(Lane.AVERAGE, self._share_bytes, self._stage),
         ]
         if replica.guard is not None:
-            replica.guard.is_member = lambda peer: session.directory.get(peer) is not None
+            replica.guard.is_member = session.directory.has_seen
         sinks = Sinks(self._send, on_outcome, self._on_bad_frame, self._submit, session.standing.vouched.update)
         self.engine = Engine(session.manifest, replica, sinks, session.settings.limits.tokens_per_s)
         self.hearings = Hearings(session, self._stage, self.engine)
@@ -50,6 +52,13 @@ class Wiring:
     def averaging_is_behind(self) -> bool:
         """On an uplink that cannot carry a share each step, rounds slow to its pace instead of piling up."""
         return self._channels[Lane.AVERAGE].unsent_bytes > 2 * self._share_bytes
+
+    def pace_averaging(self) -> None:
+        manifest, speed = self._session.manifest, self.engine.vitals.tokens_per_s
+        if speed:
+            round_s = manifest.pipeline.tokens_per_step / speed / manifest.averaging.rounds_per_step
+            pace = self._pacer.bytes_per_s(round_s=round_s, queued_s=self.heartbeats.queued_s, now=time.monotonic())
+            self._session.network.traffic.averaging_bytes_per_s = pace
 
     def update_routes(self) -> None:
         following, partners = self.heartbeats.alive(self._stage + 1, ready=True), self.heartbeats.alive(self._stage)

@@ -8,8 +8,8 @@ from protocol.identity import Signed
 from protocol.messages.common import Message
 from protocol.record import Count, Measure
 
-FAR_OUT = 100.0
 SKETCH_VALUES = 1024
+CENTRE_VALUES = 64
 
 MonitorCheck = Literal[
     "size",
@@ -21,6 +21,7 @@ MonitorCheck = Literal[
     "covariance",
     "whitened",
     "residual",
+    "offset",
 ]
 Check = Literal["sample", "trace", "share"] | MonitorCheck
 """Why a frame is heard: it was sampled, it fed a flagged one, or this check flagged it."""
@@ -78,6 +79,10 @@ class Opinion(Message):
     loss_error: Measure = 0.0
     sketch: Annotated[bytes, Field(max_length=4 * SKETCH_VALUES)] = b""
     """Some values of the auditor's own result, by which auditors are compared with each other."""
+    offset: Measure = 0.0
+    """Between the mean rows of the frame and of the recomputed tensor, as a share of the size of the latter's rows."""
+    centre: Annotated[bytes, Field(max_length=4 * CENTRE_VALUES)] = b""
+    """The start of the auditor's own mean row, in the same unit."""
     inputs: Inputs = ()
 
 

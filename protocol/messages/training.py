@@ -74,6 +74,10 @@ class Beat(Message):
     """The sender takes microbatches, and has a route to the last stage."""
     epoch: Count = 0
     blacklist_serial: Count = 0
+    sent_ms: Count = 0
+    """On the sender's own clock."""
+    queued_ms: Count = 0
+    """How long the receiver's last beat was held up on its way."""
     claim: Signed | None = None
     tallies: Tallies = ()
 

@@ -9,7 +9,7 @@ from node.worker.machine import cache_bytes, choose_compute, is_out_of_memory, s
 from node.worker.settings import Limits, WorkerSettings
 from protocol.compute import CPU
 from protocol.errors import SwarmError
-from protocol.layout import memory_bytes
+from protocol.memory import memory_bytes
 from swarm.addresses import Address
 from tests.support import micro
 
@@ -31,7 +31,7 @@ def test_auto_takes_a_gpu_where_there_is_one_and_a_missing_device_is_named(setti
 
 
 def test_a_memory_cap_leaves_only_the_stages_that_fit(settings):
-    needs = [memory_bytes(MANIFEST, stage) for stage in range(3)]
+    needs = [memory_bytes(MANIFEST, stage, 4) for stage in range(3)]
     assert stages_that_fit(MANIFEST, settings, CPU) == {0, 1, 2}
     capped = replace(settings, limits=Limits(memory_bytes=min(needs)))
     assert stages_that_fit(MANIFEST, capped, CPU) == {needs.index(min(needs))}

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from protocol.codec import decode, encode, encoded_bytes
-from protocol.compute import CPU
+from protocol.codec import decode, encode
 from protocol.errors import BadFrame
 from protocol.payloads import Payloads
 from protocol.presets import configure
+from protocol.volume import encoded_bytes
 from tests.support import micro
 
 CODECS = ["fp32", "bf16", "int8", "int4"]
@@ -82,7 +82,7 @@ def test_stochastic_rounding_has_no_bias(codec, levels):
 def payloads_and_input(**changes):
     manifest = micro(**changes)
     tokens = np.random.default_rng(0).integers(manifest.model.vocab, size=(4, 33))
-    return Payloads(manifest, CPU.device, 0), tokens, torch.randn(4, 32, manifest.wire_width, generator=seeded())
+    return Payloads(manifest, 0), tokens, torch.randn(4, 32, manifest.wire_width, generator=seeded())
 
 
 @pytest.mark.parametrize("codec", CODECS)
@@ -123,6 +123,6 @@ def test_coordinates_that_overflow_are_never_sent(bad):
 
 def test_the_defaults_compress_twentyfold_with_room_for_signatures():
     manifest = configure("tiny", {})
-    payloads = Payloads(manifest, CPU.device, 0)
+    payloads = Payloads(manifest, 0)
     per_token = (payloads.forward_bytes + payloads.gradient_bytes) / manifest.microbatch_tokens
     assert 4 * manifest.model.width / (per_token + 2) >= 20

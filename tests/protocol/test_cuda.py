@@ -21,7 +21,7 @@ TOKENS = np.random.default_rng(0).integers(256, size=(4, 33))
 def losses(manifest, compute):
     """Of a few steps through two stages, with their payloads in between."""
     first, last = (Replica(manifest, stage, seat(stage, compute)).trainer for stage in range(2))
-    payloads, found = Payloads(manifest, compute.device, 0), []
+    payloads, found = Payloads(manifest, 0), []
     for _ in range(5):
         sent = first.forward(None, TOKENS)
         tokens, z = payloads.unpack_forward(payloads.pack_forward(TOKENS, sent.output.detach()))

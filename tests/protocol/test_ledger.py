@@ -81,6 +81,9 @@ def test_gossip_and_the_coordinator_never_count_a_sample_twice():
         count.add(signed)
     assert count.trained == 11
 
+    for _ in range(2):
+        assert count.news(EVE.peer_id) == [gossip[1]], "Ada may yet report her own"
+        count.settle(ledger.settlement())
     for signed in count.news(EVE.peer_id):
         ledger.record(*check_tally(signed, run=RUN.peer_id))
     ledger.close(first.id)

@@ -5,7 +5,7 @@ import signal
 
 from benchmarks.cluster import Machine
 from node.checkpoints import CheckpointStore
-from protocol.layout import memory_bytes
+from protocol.memory import memory_bytes
 from tests.support import forked_swarm, patched
 from tests.system.conftest import NO_FALSE_FLAGS
 
@@ -98,7 +98,7 @@ def test_sealed_weights_are_never_drawn_again(start_run, forks):
     holder.kill()
     cluster.wait(lambda: "no node and no snapshot" in cluster.status().note, "the reason")
 
-    needs = [memory_bytes(cluster.manifest, stage) for stage in range(2)]
+    needs = [memory_bytes(cluster.manifest, stage, 4) for stage in range(2)]
     smaller = ["join", "--dir", holder.folder, "--listen", "/ip4/127.0.0.1/tcp/0", "--max-memory", min(needs)]
     assert "only copy of stage" in forked_swarm(forks, *smaller).stderr
 

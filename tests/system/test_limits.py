@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.cluster import Machine
-from protocol.compute import CPU
 from protocol.framing import Lane
 from protocol.messages.common import Done
 from protocol.messages.state import Merge
@@ -87,7 +86,7 @@ async def test_a_worker_refuses_and_counts_what_an_admitted_peer_should_not_send
     cluster.coordinator()
     cluster.workers(2)
     (worker,) = cluster.of_stage(1)
-    size = Payloads(cluster.manifest, CPU.device, 0).forward_bytes
+    size = Payloads(cluster.manifest, 0).forward_bytes
     forward = Forward(id=5, train=True)
     key = cluster.folder.identity()
 

@@ -1,0 +1,61 @@
+"""Our swarm beside torch's pipelining, hivemind's experts and the limit, on loopback and on two shaped links."""
+
+import sys
+from argparse import Namespace
+
+from benchmarks.cluster import ENVIRONMENT
+from benchmarks.command import parser_for, print_figures
+from benchmarks.forks import ForkServer
+from benchmarks.namespaces import why_unavailable
+from benchmarks.throughput import control, path, report
+from benchmarks.throughput.links import LINKS
+from benchmarks.throughput.ours import Swarms
+from benchmarks.throughput.race import Race
+from benchmarks.throughput.rivals import Rivals
+from protocol.errors import SwarmError
+from protocol.presets import parse_settings
+
+PARTS = ("speed", "loss", "uneven", "replicas", "path", "control")
+_SLOW_TOKENS_PER_S = 400.0
+
+
+def measure(arguments: Namespace, forks: ForkServer) -> dict[str, float]:
+    race = Race(arguments.data, parse_settings(arguments.set), arguments.seconds)
+    swarms, rivals, parts = Swarms(race, forks), Rivals(race, forks), arguments.only
+    links = [link for name, link in LINKS.items() if name == "loopback" or name in arguments.links]
+    if len(links) > 1 and {"speed", "replicas"} & set(parts) and (missing := why_unavailable()):
+        raise SwarmError(f"Shaped links cannot be made here: {missing}. Pass --links loopback to do without.")
+    figures = report.speeds(swarms, rivals, links, arguments.rounds) if "speed" in parts else {}
+    if "loss" in parts:
+        figures |= report.times_to_loss(swarms, rivals, arguments.loss, figures)
+    if "uneven" in parts:
+        figures |= {f"of_sum_stage_{stage}": swarms.uneven(stage, _SLOW_TOKENS_PER_S) for stage in range(2)}
+    if "replicas" in parts:
+        figures |= report.replicas(swarms, links, arguments.tokens)
+    if "path" in parts:
+        figures |= path.measure(swarms)
+    if "control" in parts:
+        figures |= control.measure(swarms, tuple(sorted(arguments.peers)))
+    return figures
+
+
+def main() -> None:
+    parser = parser_for("throughput", __doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS), help="loopback is always among them")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a manifest key")
+    parser.add_argument("--seconds", type=float, default=20, help="for which a contender is timed (default: 20)")
+    parser.add_argument("--rounds", type=int, default=2, help="turns of the limit and of our swarm (default: 2)")
+    parser.add_argument("--loss", type=float, default=2.1, help="the held-out loss to reach (default: 2.1)")
+    parser.add_argument("--tokens", type=int, default=400_000, help="of a run with replicas (default: 400000)")
+    parser.add_argument("--peers", type=int, nargs="+", default=[4, 16, 32], help="sizes for the control traffic")
+    arguments = parser.parse_args()
+    try:
+        with ForkServer(ENVIRONMENT) as forks:
+            print_figures(measure(arguments, forks), as_json=arguments.json)
+    except SwarmError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

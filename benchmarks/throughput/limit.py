@@ -1,0 +1,19 @@
+"""One of our stages computing alone, with no network. All stages run at once, as they would in a swarm."""
+
+import json
+import sys
+
+from benchmarks.stage import steps_alone
+from benchmarks.throughput.dense import Job, report
+from protocol.compute import CPU
+from protocol.presets import configure
+
+
+def run(job: Job) -> None:
+    manifest = configure("tiny", job.settings)
+    for step, _ in enumerate(steps_alone(manifest, job.stage, CPU), 1):
+        report(step * manifest.pipeline.tokens_per_step)
+
+
+if __name__ == "__main__":
+    run(Job(**json.loads(sys.argv[1])))

@@ -1,0 +1,35 @@
+"""The links that contenders are timed on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from benchmarks.cluster import LOOPBACK, Machine
+from benchmarks.namespaces import Internet
+
+_QUEUE_S = 0.5
+
+
+@dataclass(frozen=True)
+class LinkKind:
+    name: str
+    bits_per_s: int = 0
+    """Of each machine's uplink. 0 is loopback."""
+    round_trip_s: float = 0.0
+
+    @contextmanager
+    def machines(self, count: int) -> Iterator[list[Machine]]:
+        if not self.bits_per_s:
+            yield [LOOPBACK] * count
+            return
+        with Internet() as internet:
+            machines = internet.distant_hosts(count, self.round_trip_s)
+            for machine in machines:
+                internet.shape(machine, self.bits_per_s, queue_s=_QUEUE_S)
+            yield machines
+
+
+LINKS = {
+    link.name: link
+    for link in (LinkKind("loopback"), LinkKind("80mbit", 80_000_000, 0.05), LinkKind("2mbit", 2_000_000, 0.1))
+}

@@ -1,0 +1,85 @@
+"""What a node's path can carry with compute taken out: framing, signatures, the codec, monitors and streams.
+
+Three real daemons pass frames of the `8b` preset's sizes. The middle one receives and sends in both directions.
+"""
+
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.cluster import Machine
+from benchmarks.throughput.ours import Swarms, processor_s, timed
+from node.cli import main
+from protocol import replica
+from protocol.layout import stage_params
+from protocol.manifest import Manifest
+from protocol.presets import PRESETS
+from protocol.weights import Weights, generator
+
+_ROOT = Path(__file__).parents[2]
+_KEPT = ("model.context", "boundary.rank", "boundary.codec", "pipeline.microbatch_rows", "pipeline.window")
+_SETTINGS = {key: PRESETS["8b"][key] for key in (*_KEPT, "pipeline.tokens_per_step", "data.tokenizer")} | {
+    "stages": 3,
+    "tokens": 10**11,
+    "model.width": 40,
+    "model.layers": 3,
+    "model.heads": 2,
+    "model.kv_heads": 2,
+    "boundary.anchor_rank": 1,
+}
+"""The weights are never used, but they are still stepped, so they are few."""
+
+
+class _Untouched(torch.autograd.Function):
+    """Passes its first argument through, and gives the weights a gradient of zero."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, *weights: Tensor) -> Tensor:
+        ctx.shapes = [weight.shape for weight in weights]
+        return output.view_as(output)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return gradient, *(gradient.new_zeros(()).expand(shape) for shape in ctx.shapes)
+
+
+class _Idle:
+    """A stage that only looks up a random row for each token, so that monitors have something to read."""
+
+    def __init__(self, manifest: Manifest, stage: int, device: torch.device) -> None:
+        self.params, self._last = stage_params(manifest, stage), stage == manifest.stages - 1
+        self._rows = torch.randn(manifest.model.vocab, manifest.wire_width, generator=generator(stage, "rows"))
+
+    def __call__(self, weights: Weights, z: Tensor | None, tokens: Tensor) -> Tensor:
+        rows = F.embedding(tokens[:, 1:], self._rows)
+        output = rows if z is None else 5 + (z * rows).mean() if self._last else z + rows
+        result: Tensor = _Untouched.apply(output, *weights.values())  # type: ignore[no-untyped-call]
+        return result
+
+
+def run_idle() -> None:
+    """The ordinary command line, in a process whose stage computes nothing."""
+    vars(replica).update(DecoderStage=_Idle)
+    main()
+
+
+def measure(swarms: Swarms) -> dict[str, float]:
+    program = (
+        f"import sys; sys.path.append({str(_ROOT)!r}); from benchmarks.throughput.path import run_idle; run_idle()"
+    )
+    machine = Machine(command=(sys.executable, "-P", "-c", program))
+    with swarms.cluster(_SETTINGS) as cluster:
+        cluster.coordinator()
+        for _ in range(cluster.manifest.stages):
+            cluster.worker(machine=machine)
+        timed(cluster, 2.0)
+        middle = cluster.of_stage(1)
+        began, before_s = time.monotonic(), processor_s(middle)
+        speed = timed(cluster, swarms.race.seconds)
+        cores = (processor_s(middle) - before_s) / (time.monotonic() - began)
+    return {"path_tokens_per_s": speed, "path_cores": cores, "path_tokens_per_core_s": speed / cores}
