@@ -31,6 +31,11 @@ ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _FETCH = "import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1]).read().decode())"
 
 
+def python_with_benchmarks(program: str) -> tuple[str, ...]:
+    """A command that runs this code, in which `benchmarks` can be imported though it is not installed."""
+    return sys.executable, "-P", "-c", f"import sys; sys.path.append({str(Path(__file__).parents[1])!r}); {program}"
+
+
 @dataclass(frozen=True)
 class Machine:
     """Where a daemon runs: on loopback, or behind a command such as `ip netns exec`."""
@@ -168,14 +173,21 @@ class Cluster:
             time.sleep(0.1)
         return result
 
-    def wait_for_end(self) -> Status:
-        return self.wait(lambda: status if (status := self.status()).phase == "finished" else None, "the run to end")
+    def wait_for_end(self, timeout_s: float = 120) -> Status:
+        return self.wait(
+            lambda: status if (status := self.status()).phase == "finished" else None, "the run to end", timeout_s
+        )
 
     def _start(self, name: str, folder: Path, arguments: list[str], machine: Machine) -> Daemon:
         network = ["--listen", f"/ip4/{machine.ip}/tcp/0", "--http", "127.0.0.1:0"]
         argv = [*machine.prefix, *machine.command, *arguments[:2], *network, *arguments[2:]]
         self.daemons.append(Daemon(argv, folder, self.root / f"{name}.log", machine, self._forks))
         return self.daemons[-1]
+
+
+def processor_s(daemons: Sequence[Daemon]) -> float:
+    """That these daemons and their p2pd have used."""
+    return sum(sum(process.cpu_times()[:2]) for daemon in daemons for process in daemon.family())
 
 
 def still_running(processes: Sequence[psutil.Process], timeout_s: float = 10) -> list[psutil.Process]:

@@ -33,11 +33,8 @@ def encode(codec: CodecName, values: Tensor, dither: torch.Generator | None = No
     # Lifted by bf16's largest rounding error, so that the row's peak is never clipped.
     scales = (peaks.clamp(1e-35, _LIMIT) * ((1 + 2**-8) / top)).bfloat16()
     scaled = values / scales
-    if dither is None:
-        rounded = scaled.round()
-    else:
-        rounded = (scaled + torch.rand(scaled.shape, generator=dither, device=scaled.device)).floor()
-    levels = rounded.clamp(-top, top)
+    rounded = scaled.round_() if dither is None else scaled.add_(_noise(scaled, dither), alpha=1 / 256).floor_()
+    levels = rounded.clamp_(-top, top)
     if codec == "int8":
         return _to_bytes(scales) + _to_bytes(levels.to(torch.int8))
     nibbles = F.pad(levels + 8, (0, levels.shape[-1] % 2)).to(torch.uint8)
@@ -57,8 +54,8 @@ def decode(codec: CodecName, data: bytes, rows: int, width: int, device: torch.d
             levels = body.view(torch.int8).float()
         else:
             levels = torch.stack([body & 15, body >> 4], dim=-1).flatten(1)[:, :width].float() - 8
-        values = levels * scales.float().unsqueeze(1)
-    if not math.isfinite(values.abs().max().item()):
+        values = levels.mul_(scales.float().unsqueeze(1))
+    if not is_finite(values):
         raise BadFrame("non_finite")
     return values
 
@@ -70,6 +67,16 @@ def encode_share(codec: CodecName, values: Tensor) -> bytes:
 
 def decode_share(codec: CodecName, data: bytes, size: int, device: torch.device = CPU.device) -> Tensor:
     return decode(codec, data, *share_shape(codec, size), device).view(-1)[:size]
+
+
+def is_finite(values: Tensor) -> bool:
+    return all(math.isfinite(extreme.item()) for extreme in values.aminmax())
+
+
+def _noise(like: Tensor, dither: torch.Generator) -> Tensor:
+    """Uniform between 0 and 256. Drawing eight values at a time is several times faster than `torch.rand`."""
+    words = torch.empty(-(-like.numel() // 8), dtype=torch.int64, device=like.device)
+    return words.random_(-(2**63), None, generator=dither).view(torch.uint8)[: like.numel()].view(like.shape) + 0.5
 
 
 def _to_bytes(tensor: Tensor) -> bytes:

@@ -22,7 +22,7 @@ WARM_UP = 24
 _BETA: dict[Side, float] = {"incoming": 0.9, "outgoing": 0.8}
 _RESIDUAL_BETA = 0.9
 _SLOW_BETA = 0.97
-_SAMPLED_ROWS = 512
+_SAMPLED_ROWS = 256
 _KAPPA = 4.0
 _MAX_SLACK = 8.0
 _SLACK_STEP = 0.25
@@ -87,7 +87,7 @@ class Monitor:
         # An activation says most about its own token, and a gradient about the one that should have come next.
         ids = (tokens[:, :-1] if self._side == "incoming" else tokens[:, 1:]).reshape(-1)
         with np.errstate(all="ignore"):
-            size = float(np.sqrt(np.square(rows).mean()))
+            size = float(np.sqrt(np.vdot(rows, rows) / rows.size))
             if len(rows) > _SAMPLED_ROWS:
                 picks = self._random.choice(len(rows), _SAMPLED_ROWS, replace=False, shuffle=False)
                 rows, ids = rows[picks], ids[picks]
@@ -99,13 +99,9 @@ class Monitor:
             covariance, residual = (each.T @ each / len(each) for each in (centred, centred - usual))
             ranks = (2 * np.arange(QUANTILES) + 1) * len(features) // (2 * QUANTILES)
             quantiles = np.sort(features, axis=0)[ranks]
-            raw = (
-                size,
-                *self._distances(features, quantiles),
-                *self._structure(centred, usual, covariance, residual),
-                self._offset(mean - usual.mean(0), covariance),
-            )
-            scores = np.log(np.nan_to_num(raw, nan=1 / _TINY).clip(_TINY, 1 / _TINY))
+            structure = self._structure(mean, centred, usual, covariance, residual)
+            raw = np.array([size, *self._distances(features, quantiles), *structure])
+            scores = np.log(np.fmax(np.fmin(raw, 1 / _TINY), _TINY))
         deviations, spreads = self._deviations(scores)
         excesses = self._excesses(deviations, spreads)
         drifted = bool(deviations[_OFFSET] > _OFFSET_DOUBT * spreads[_OFFSET])
@@ -124,7 +120,11 @@ class Monitor:
         of["residual"] += max(1 - _RESIDUAL_BETA, 1 / (learned + 1)) * (reading.residual - of["residual"])
         of["token_sums"] *= 1 - slow
         of["token_counts"] *= 1 - slow
-        np.add.at(of["token_sums"], reading.buckets, (reading.features - reading.mean).astype(np.float32))
+        # By flat index, which NumPy does ten times faster than by row.
+        places = reading.buckets[:, None] * len(reading.mean) + np.arange(len(reading.mean))
+        np.add.at(
+            of["token_sums"].ravel(), places.ravel(), (reading.features - reading.mean).astype(np.float32).ravel()
+        )
         np.add.at(of["token_counts"], reading.buckets, np.float32(1))
         of["history"][learned % HISTORY] = reading.scores
         of["learned"][0] = learned + 1 if learned + 1 < 2 * HISTORY else HISTORY
@@ -146,28 +146,27 @@ class Monitor:
     def _distances(self, features: Values, quantiles: Values) -> tuple[float, ...]:
         """The paper's four: absolute, squared after standardising, flipped signs, and sliced Wasserstein."""
         mean, spread = self._of["mean"], np.sqrt(np.trace(self._of["covariance"]) / features.shape[1])
-        standardised = (features - features.mean()) / features.std() - (mean - mean.mean()) / (mean.std() + _TINY)
+        standardised = _standardised(features) - _standardised(mean, _TINY)
         return (
-            np.abs(features - mean).mean(),
-            np.square(standardised).mean(),
-            ((features < 0) != (mean < 0)).mean() + 0.1,
-            np.abs(quantiles - self._of["quantiles"]).mean() / spread,
+            np.abs(features - mean).sum() / features.size,
+            np.vdot(standardised, standardised) / features.size,
+            np.count_nonzero((features < 0) != (mean < 0)) / features.size + 0.1,
+            np.abs(quantiles - self._of["quantiles"]).sum() / quantiles.size / spread,
         )
 
-    def _structure(self, centred: Values, usual: Values, covariance: Values, residual: Values) -> tuple[float, ...]:
-        """How unlike their tokens' usual rows and the usual zᵀz these are, and their energy in rare directions."""
-        energy = np.trace(covariance)
+    def _structure(
+        self, mean: Values, centred: Values, usual: Values, covariance: Values, residual: Values
+    ) -> tuple[float, ...]:
+        """How unlike their tokens' usual rows and the usual zᵀz these are, and what they have in rare directions."""
+        energy, rarity = np.trace(covariance), _rarity(self._of["covariance"])
+        offset = mean - usual.mean(0) - self._of["mean"]
         return (
             1 - _cosine(centred, usual),
             1 - _cosine(covariance, self._of["covariance"]),
-            _whitened(covariance, self._of["covariance"]) / energy,
-            _whitened(residual, self._of["residual"]) / energy,
+            np.vdot(rarity, covariance) / energy,
+            np.vdot(_rarity(self._of["residual"]), residual) / energy,
+            np.sqrt(offset @ rarity @ offset / energy),
         )
-
-    def _offset(self, mean: Values, covariance: Values) -> float:
-        """From the usual mean, with each direction weighed by how little the rows vary there."""
-        apart = mean - self._of["mean"]
-        return float(np.sqrt(_whitened(np.outer(apart, apart), self._of["covariance"]) / np.trace(covariance)))
 
     def _deviations(self, scores: Values) -> tuple[Values, Values]:
         """From the median of the recent scores' logarithms, and their IQR."""
@@ -189,15 +188,25 @@ class Monitor:
         return excesses
 
 
+def _standardised(values: Values, least: float = 0.0) -> Values:
+    centred = values - values.sum() / values.size
+    standardised: Values = centred / (np.sqrt(np.vdot(centred, centred) / values.size) + least)
+    return standardised
+
+
 def _cosine(a: Values, b: Values) -> float:
-    return float(np.vdot(a, b) / (np.linalg.norm(a) * np.linalg.norm(b) + _TINY))
+    b = b.astype(np.float64, copy=False)
+    return float(np.vdot(a, b) / (np.sqrt(np.vdot(a, a) * np.vdot(b, b)) + _TINY))
 
 
-def _whitened(covariance: Values, reference: Values) -> float:
-    """Its energy, with each direction weighed by how little the reference has there."""
+def _rarity(reference: Values) -> Values:
+    """Weighs each direction by how little of this covariance lies there."""
     known = reference.astype(np.float64)
-    ridge = np.eye(len(known)) * (_RIDGE * abs(np.trace(known)) / len(known) + _TINY)
+    energy = np.trace(known)
     try:
-        return float(np.trace(np.linalg.solve(known + ridge, covariance)) * np.trace(known))
+        rarity: Values = energy * np.linalg.inv(
+            known + np.eye(len(known)) * (_RIDGE * abs(energy) / len(known) + _TINY)
+        )
     except np.linalg.LinAlgError:
-        return math.nan
+        return np.full_like(known, np.nan)
+    return rarity

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from protocol.codec import LEVELS, decode, encode
+from protocol.codec import LEVELS, decode, encode, is_finite
 from protocol.errors import BadFrame
 from protocol.manifest import Manifest
 from protocol.shards import Tokens, token_dtype
@@ -42,7 +42,7 @@ class Payloads:
         z = self._decode(payload[start:])
         if self._mean_bytes:
             z += decode("bf16", payload[self._token_bytes : start], 1, self._width)
-            if not z.abs().amax().isfinite():
+            if not is_finite(z):
                 raise BadFrame("non_finite")
         return self.unpack_tokens(payload[: self._token_bytes]), z
 

@@ -1,13 +1,12 @@
 """A liar among real daemons: it is flagged, banned and replaced, while the loss keeps falling."""
 
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.byzantine.liar import Attack, Liar
-from benchmarks.cluster import Cluster, Daemon, Machine
+from benchmarks.cluster import Cluster, Daemon, Machine, python_with_benchmarks
 from node.decrees import draft, store_decree
 from node.flags import read_flags
 from protocol.manifest import Manifest
@@ -15,13 +14,11 @@ from protocol.replica import Replica
 
 STAGES, REPLICAS = 2, 3
 
-_ROOT = Path(__file__).parents[2]
-
 
 def lying_machine(after_tokens: int) -> Machine:
     """The ordinary command line, in a process whose stage negates what it sends once the run has come that far."""
-    setup = f"import sys; sys.path.append({str(_ROOT)!r}); from benchmarks.byzantine.real import corrupt"
-    return Machine(command=(sys.executable, "-P", "-c", f"{setup}; corrupt({after_tokens})"))
+    program = f"from benchmarks.byzantine.real import corrupt; corrupt({after_tokens})"
+    return Machine(command=python_with_benchmarks(program))
 
 
 def corrupt(after_tokens: int) -> None:

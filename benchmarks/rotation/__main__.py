@@ -50,7 +50,7 @@ def main() -> None:
     parser = parser_for("rotation", __doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run (default: all)")
     parser.add_argument("--rotations", type=int, default=10_000, help="before drift is measured (default: 10000)")
-    parser.add_argument("--seconds", type=float, default=60, help="for which each real swarm is timed (default: 60)")
+    parser.add_argument("--seconds", type=float, default=90, help="for which real swarms are timed (default: 90)")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change the simulated run")
     arguments = parser.parse_args()

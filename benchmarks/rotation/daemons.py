@@ -1,21 +1,21 @@
 """What rotation costs real daemons, in training and in serving.
 
-At the default interval the cost is far below the noise of a short run. So each measurement is also made at a much
-shorter interval, and its excess over the runs with no rotation is scaled back.
+The cost is far below the noise of this kind of machine, so the swarms that are compared run side by side.
 """
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import astuple, dataclass
+from functools import partial
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean, stdev
 
 import numpy as np
 import torch
 
-from benchmarks.cluster import Cluster
+from benchmarks.cluster import Cluster, processor_s
 from node.live import Live
 from node.llama.pretrained import Pretrained
 from node.prompts import Vocabulary
@@ -24,78 +24,95 @@ from protocol.messages.serving import Generate, Sampling
 
 _DEFAULT_S = RotationConfig().interval_s
 _QUIET = {"checkpoint_s": 3600, "eval_s": 0}
-_WARM_UP_TOKENS = 20_000
+_FAST_S = 1.0
+_WARM_UP_TOKENS = 8192
+_TURN_TOKENS = 12
 _PROMPT = "The three most useful things to know about gravity are"
 _GREEDY = Generate(max_tokens=48, sampling=Sampling(temperature=0.0), seed=0)
 
 
 @dataclass(frozen=True)
-class _Cost:
-    token_s: float
-    memory_bytes: float
-    """The workers' resident memory together: the median over the time measured."""
-    sent_bytes_per_s: float
-    control_bytes_per_s: float
+class _Totals:
+    tokens: int
+    processor_s: float
+    sent_bytes: int
+    control_bytes: int
+
+    @classmethod
+    def of(cls, cluster: Cluster) -> "_Totals":
+        sent = [peer.totals.sent_bytes for peer in cluster.status().peers]
+        tokens = int(cluster.daemons[1].metric("swarm_worker_tokens_total"))
+        control = sum(kinds.get("control", 0) for kinds in sent)
+        return cls(tokens, processor_s(cluster.daemons), sum(sum(kinds.values()) for kinds in sent), control)
+
+    def __sub__(self, earlier: "_Totals") -> "_Totals":
+        return _Totals(*(a - b for a, b in zip(astuple(self), astuple(earlier), strict=True)))
 
 
 def measure_training(data: Sequence[Path], seconds: float) -> dict[str, float]:
-    """The `tiny` preset, with one worker a stage."""
-
-    def cost(interval_s: float) -> _Cost:
-        with _swarm({"tokens": 10**9, "rotation.interval_s": interval_s}, data) as cluster:
-            cluster.wait(lambda: cluster.status().tokens >= _WARM_UP_TOKENS, "training to begin", timeout_s=600)
-
-            def tokens() -> int:
-                time.sleep(0.2)
-                return int(cluster.daemons[1].metric("swarm_worker_tokens_total"))
-
-            return _watch(cluster, tokens, seconds)
-
-    fast_s = 1.0
-    first, usual, fast, last = map(cost, (0, _DEFAULT_S, fast_s, 0))
-    off_s, scale = fmean([first.token_s, last.token_s]), fast_s / _DEFAULT_S
+    """Four swarms of `tiny` with one worker a stage. Time is that of the processor for a token, over all daemons."""
+    intervals_s = (0, 0, _DEFAULT_S, _FAST_S)
+    with ExitStack() as stack:
+        swarms = [stack.enter_context(_swarm({"tokens": 10**9, "rotation.interval_s": s}, data)) for s in intervals_s]
+        for cluster in swarms:
+            cluster.wait(partial(_has_warmed_up, cluster), "training to begin", timeout_s=600)
+        before, began = list(map(_Totals.of, swarms)), time.monotonic()
+        time.sleep(seconds)
+        spent = [_Totals.of(cluster) - earlier for cluster, earlier in zip(swarms, before, strict=True)]
+        elapsed_s, memory = time.monotonic() - began, list(map(_memory_bytes, swarms))
+    still, twin, usual, fast = (each.processor_s / each.tokens for each in spent)
+    still_s, scale = fmean([still, twin]), _FAST_S / _DEFAULT_S
     # The coordinator's answer is no larger than the request, which carries a ticket and a grant.
-    key_bytes_per_s = 2 * scale * (fast.control_bytes_per_s - first.control_bytes_per_s)
+    key_bytes = 2 * scale * (spent[3].control_bytes - spent[0].control_bytes)
     return {
-        "time_overhead": usual.token_s / off_s - 1,
-        "time_overhead_scaled": scale * (fast.token_s / off_s - 1),
-        "time_noise": abs(first.token_s - last.token_s) / off_s,
-        "bandwidth_overhead": key_bytes_per_s / usual.sent_bytes_per_s,
-        "key_bytes_per_node": key_bytes_per_s * _DEFAULT_S / 2,
-        "memory_overhead": usual.memory_bytes / fmean([first.memory_bytes, last.memory_bytes]) - 1,
+        "time_overhead": usual / still_s - 1,
+        "time_overhead_scaled": scale * (fast / still_s - 1),
+        "time_noise": abs(still - twin) / still_s,
+        "bandwidth_overhead": key_bytes / spent[2].sent_bytes,
+        "key_bytes_per_node": key_bytes / elapsed_s * _DEFAULT_S / 2,
+        "memory_overhead": memory[2] / fmean(memory[:2]) - 1,
     }
 
 
 def measure_serving(name: str, data: Sequence[Path], seconds: float) -> dict[str, float]:
-    """Greedy generation over three daemons. With no rotation the model is not folded, so it has no skip matrices."""
-    figures: dict[str, float] = {}
+    """Two swarms of three daemons generate in turn. The one that never rotates is not folded, so it has no skips."""
+    with ExitStack() as stack:
+        changes = [{"tokens": 0, "stages": 3, "rotation.interval_s": interval_s} for interval_s in (0, _DEFAULT_S)]
+        swarms = [stack.enter_context(_swarm(each, data, Pretrained(name))) for each in changes]
+        for cluster in swarms:
+            cluster.wait(partial(_serves, cluster), "the run to serve", timeout_s=900)
+        prompt = Vocabulary.of(swarms[0].folder, swarms[0].manifest).encode(_PROMPT)
+        lives, first_epoch = [Live(cluster.folder) for cluster in swarms], swarms[1].status().rotations
+        turns, ends_at = [], time.monotonic() + seconds
+        while time.monotonic() < ends_at:
+            turns.append([_token_s(live, prompt) for live in lives])
+        still, rotating = zip(*turns[1:], strict=True)
+        ratios = [b / a for a, b in turns[1:]]
+        return _against_transformers(name, lives[1], prompt) | {
+            "serving_token_s": fmean(still),
+            "serving_latency_overhead": fmean(rotating) / fmean(still) - 1,
+            "serving_latency_noise": stdev(ratios) / len(ratios) ** 0.5,
+            "serving_memory_overhead": _memory_bytes(swarms[1]) / _memory_bytes(swarms[0]) - 1,
+            "serving_rotations": swarms[1].status().rotations - first_epoch,
+        }
 
-    def cost(interval_s: float) -> _Cost:
-        with _swarm({"tokens": 0, "stages": 3, "rotation.interval_s": interval_s}, data, Pretrained(name)) as cluster:
-            cluster.wait(lambda: cluster.status().phase == "serving", "the run to serve", timeout_s=900)
-            live, count = Live(cluster.folder), 0
-            prompt = Vocabulary.of(cluster.folder, cluster.manifest).encode(_PROMPT)
 
-            def tokens() -> int:
-                nonlocal count
-                count += len(list(live.generate(_GREEDY, prompt)))
-                return count
+def _has_warmed_up(cluster: Cluster) -> bool:
+    return cluster.status().tokens >= _WARM_UP_TOKENS
 
-            measured = _watch(cluster, tokens, seconds)
-            if interval_s == fast_s:
-                figures.update(_against_transformers(name, live, prompt), serving_rotations=cluster.status().rotations)
-            return measured
 
-    fast_s = 3.0
-    first, usual, fast, last = map(cost, (0, _DEFAULT_S, fast_s, 0))
-    off_s = fmean([first.token_s, last.token_s])
-    return figures | {
-        "serving_token_s": off_s,
-        "serving_latency_overhead": usual.token_s / off_s - 1,
-        "serving_latency_overhead_3s": fast.token_s / off_s - 1,
-        "serving_latency_noise": abs(first.token_s - last.token_s) / off_s,
-        "serving_memory_overhead": usual.memory_bytes / fmean([first.memory_bytes, last.memory_bytes]) - 1,
-    }
+def _serves(cluster: Cluster) -> bool:
+    return cluster.status().phase == "serving"
+
+
+def _memory_bytes(cluster: Cluster) -> int:
+    return sum(worker.family()[0].memory_info().rss for worker in cluster.daemons[1:])
+
+
+def _token_s(live: Live, prompt: list[int]) -> float:
+    began = time.monotonic()
+    count = len(list(live.generate(_GREEDY.model_copy(update={"max_tokens": _TURN_TOKENS}), prompt)))
+    return (time.monotonic() - began) / count
 
 
 @contextmanager
@@ -108,22 +125,6 @@ def _swarm(changes: Mapping[str, object], data: Sequence[Path], start: Pretraine
         for _ in range(cluster.manifest.stages):
             cluster.worker("--threads", "1")
         yield cluster
-
-
-def _watch(cluster: Cluster, tokens: Callable[[], int], seconds: float) -> _Cost:
-    """`tokens` lets some work pass, and returns the count so far."""
-
-    def sent() -> tuple[int, int]:
-        totals = [peer.totals.sent_bytes for peer in cluster.status().peers]
-        return sum(sum(kinds.values()) for kinds in totals), sum(kinds.get("control", 0) for kinds in totals)
-
-    first = last = tokens()
-    began, before, memory = time.monotonic(), sent(), []
-    while (elapsed_s := time.monotonic() - began) < seconds:
-        last = tokens()
-        memory.append(sum(worker.family()[0].memory_info().rss for worker in cluster.daemons[1:]))
-    total, control = ((after - earlier) / elapsed_s for after, earlier in zip(sent(), before, strict=True))
-    return _Cost(elapsed_s / (last - first), median(memory), total, control)
 
 
 @torch.no_grad()

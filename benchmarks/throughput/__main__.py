@@ -25,7 +25,7 @@ def measure(arguments: Namespace, forks: ForkServer) -> dict[str, float]:
     links = [link for name, link in LINKS.items() if name == "loopback" or name in arguments.links]
     if len(links) > 1 and {"speed", "replicas"} & set(parts) and (missing := why_unavailable()):
         raise SwarmError(f"Shaped links cannot be made here: {missing}. Pass --links loopback to do without.")
-    figures = report.speeds(swarms, rivals, links, arguments.rounds) if "speed" in parts else {}
+    figures = report.speeds(swarms, rivals, links) if "speed" in parts else {}
     if "loss" in parts:
         figures |= report.times_to_loss(swarms, rivals, arguments.loss, figures)
     if "uneven" in parts:
@@ -44,10 +44,14 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS), help="loopback is always among them")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a manifest key")
-    parser.add_argument("--seconds", type=float, default=20, help="for which a contender is timed (default: 20)")
-    parser.add_argument("--rounds", type=int, default=2, help="turns of the limit and of our swarm (default: 2)")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=20,
+        help="for which a contender is timed, and twice that in turns (default: 20)",
+    )
     parser.add_argument("--loss", type=float, default=2.1, help="the held-out loss to reach (default: 2.1)")
-    parser.add_argument("--tokens", type=int, default=400_000, help="of a run with replicas (default: 400000)")
+    parser.add_argument("--tokens", type=int, default=300_000, help="of a run with replicas (default: 300000)")
     parser.add_argument("--peers", type=int, nargs="+", default=[4, 16, 32], help="sizes for the control traffic")
     arguments = parser.parse_args()
     try:

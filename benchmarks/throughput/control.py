@@ -4,8 +4,8 @@ import time
 from collections import Counter
 from statistics import fmean
 
-from benchmarks.cluster import Cluster
-from benchmarks.throughput.ours import Swarms, processor_s
+from benchmarks.cluster import Cluster, processor_s
+from benchmarks.throughput.ours import Swarms
 
 KINDS = ("beat", "control", "dht")
 """Heartbeats, reports to the coordinator, and claims."""

@@ -19,6 +19,9 @@ from protocol.presets import configure
 from protocol.samples import Sampler
 from protocol.weights import initial_weights, views
 
+TRAINER = -1
+"""In place of a stage."""
+
 
 @dataclass(frozen=True)
 class Job:

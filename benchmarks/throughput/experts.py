@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +16,10 @@ from itertools import count
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 import torch
 from hivemind import DHT
+from hivemind.compression import quantization
 from hivemind.moe.client.expert import create_remote_experts
 from hivemind.moe.expert_uid import ExpertInfo
 from hivemind.moe.server import ModuleBackend
@@ -27,11 +30,8 @@ from hivemind.proto.runtime_pb2 import CompressionType
 from hivemind.utils.tensor_descr import BatchTensorDescriptor
 from torch import Tensor
 
-from benchmarks.throughput.dense import Batches, DenseStage, Job, report
+from benchmarks.throughput.dense import TRAINER, Batches, DenseStage, Job, report
 from protocol.manifest import Manifest
-
-TRAINER = -1
-"""In place of a stage."""
 
 
 class _Expert(DenseStage):
@@ -123,5 +123,8 @@ def _end_forks_with_us() -> None:
 
 if __name__ == "__main__":
     _end_forks_with_us()
+    # hivemind 1.1.12 calls `int` on an array of one value, which NumPy no longer allows.
+    vars(quantization).update(int=lambda value: int(np.asarray(value).item()))
     given = Job(**json.loads(sys.argv[1]))
+    tempfile.tempdir = given.folder
     train(given) if given.stage == TRAINER else serve(given)

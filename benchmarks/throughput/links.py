@@ -29,7 +29,5 @@ class LinkKind:
             yield machines
 
 
-LINKS = {
-    link.name: link
-    for link in (LinkKind("loopback"), LinkKind("80mbit", 80_000_000, 0.05), LinkKind("2mbit", 2_000_000, 0.1))
-}
+LOCAL = LinkKind("loopback")
+LINKS = {link.name: link for link in (LOCAL, LinkKind("80mbit", 80_000_000, 0.05), LinkKind("2mbit", 2_000_000, 0.1))}

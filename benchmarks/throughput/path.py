@@ -3,17 +3,15 @@
 Three real daemons pass frames of the `8b` preset's sizes. The middle one receives and sends in both directions.
 """
 
-import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.cluster import Machine
-from benchmarks.throughput.ours import Swarms, processor_s, timed
+from benchmarks.cluster import Machine, processor_s, python_with_benchmarks
+from benchmarks.throughput.ours import Swarms, timed
 from node.cli import main
 from protocol import replica
 from protocol.layout import stage_params
@@ -21,7 +19,6 @@ from protocol.manifest import Manifest
 from protocol.presets import PRESETS
 from protocol.weights import Weights, generator
 
-_ROOT = Path(__file__).parents[2]
 _KEPT = ("model.context", "boundary.rank", "boundary.codec", "pipeline.microbatch_rows", "pipeline.window")
 _SETTINGS = {key: PRESETS["8b"][key] for key in (*_KEPT, "pipeline.tokens_per_step", "data.tokenizer")} | {
     "stages": 3,
@@ -69,10 +66,7 @@ def run_idle() -> None:
 
 
 def measure(swarms: Swarms) -> dict[str, float]:
-    program = (
-        f"import sys; sys.path.append({str(_ROOT)!r}); from benchmarks.throughput.path import run_idle; run_idle()"
-    )
-    machine = Machine(command=(sys.executable, "-P", "-c", program))
+    machine = Machine(command=python_with_benchmarks("from benchmarks.throughput.path import run_idle; run_idle()"))
     with swarms.cluster(_SETTINGS) as cluster:
         cluster.coordinator()
         for _ in range(cluster.manifest.stages):
