@@ -1,4 +1,4 @@
-"""Timing contenders in short turns, with the others stopped, since a machine's speed wanders by more than they differ."""
+"""Timing contenders in short turns, with the others stopped: a machine's speed wanders by more than they differ."""
 
 import signal
 import time
