@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# py-libp2p, which only `swarm probe` needs, cannot be built without gcc and libgmp-dev.
+# py-libp2p, which only `swarm probe` and operators' keys need, cannot be built without gcc and libgmp-dev.
 OPERATOR := $(shell gcc -E -include gmp.h -x c /dev/null >/dev/null 2>&1 && echo ,operator)
 INSTALLED := .venv/installed$(if $(OPERATOR),-operator)
 

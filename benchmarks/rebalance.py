@@ -48,8 +48,7 @@ def measure(root: Path, data: Sequence[Path]) -> dict[str, float]:
             "refill_s": refill_s,
             "memory_after_move_mb": _settled_mb(cluster, mover),
             "memory_never_moved_mb": baseline_mb,
-            "stage_tensors_mb": memory_bytes(cluster.manifest, 1 - stage, 4, cluster.manifest.window_of(1 - stage))
-            / 1e6,
+            "stage_tensors_mb": memory_bytes(cluster.manifest, 1 - stage, 4, None) / 1e6,
         }
 
 

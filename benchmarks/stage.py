@@ -68,6 +68,7 @@ def matmul_flops_per_s(compute: Compute) -> float:
 def peak_bytes(manifest: Manifest, stage: int, compute: Compute) -> int:
     """Of tensors, from the start until the second step, by when a window of microbatches has spanned a step."""
     if compute.device.type == "cuda":
+        torch.cuda.init()
         torch.cuda.reset_peak_memory_stats(compute.device)
         list(islice(steps_alone(manifest, stage, compute), 2))
         return torch.cuda.max_memory_allocated(compute.device)
@@ -123,7 +124,7 @@ def main() -> None:
     compute = Compute(device, dtype, kept)
     peak, estimate = peak_bytes(manifest, stage, compute), memory_bytes(manifest, stage, dtype.itemsize, kept)
     figures = {
-        "kept_passes": kept,
+        "kept_passes": manifest.window_of(stage) if kept is None else kept,
         "peak_mb": peak / 1e6,
         "estimate_mb": estimate / 1e6,
         "of_estimate": peak / estimate,

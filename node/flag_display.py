@@ -59,7 +59,10 @@ def _flags(flags: Sequence[Flag]) -> Table:
 def _audit(flag: Flag) -> str:
     distances = [found for found in flag.auditors.values() if isinstance(found, float)]
     if 2 * len(distances) > len(flag.auditors):
-        return f"{median(distances):.3g} of {flag.tolerance or 0:.2g}"
+        distance, offset = median(distances), median(flag.offsets.values() or [0.0])
+        if flag.offset_tolerance and offset > flag.offset_tolerance and distance <= (flag.tolerance or 0):
+            return f"mean {offset:.3g} of {flag.offset_tolerance:.2g}"
+        return f"{distance:.3g} of {flag.tolerance or 0:.2g}"
     return next((found for found in flag.auditors.values() if isinstance(found, str)), "none")
 
 

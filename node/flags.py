@@ -33,6 +33,9 @@ class Flag(BaseModel):
     auditors: dict[str, float | str]
     """Each one's distance from its own result, or `forged` or `withheld`."""
     tolerance: float | None
+    offsets: dict[str, float] = {}
+    """How far the frame's mean row is from each one's own."""
+    offset_tolerance: float | None = None
     witnesses: dict[str, float]
     """How far out each of the accuser's replicas found it."""
     evidence: str = ""

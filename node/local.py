@@ -11,14 +11,13 @@ from pathlib import Path
 
 from node.files import write_atomic
 from node.invites import CoordinatorAddresses, IssuedInvite, issue_invite
+from node.logs import ERROR_PREFIX
 from node.run_folder import RunFolder
 from node.status import Status, read_status
 from node.stored import load
 from protocol.errors import Banned, SwarmError
 from protocol.invite import Invite
 from swarm.child import tethered
-
-ERROR_PREFIX = "swarm: "
 
 _LOOPBACK = ["--listen", "/ip4/127.0.0.1/tcp/0"]
 _MAX_RESTARTS = 3

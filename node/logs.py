@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 
 from protocol.record import printable
 
+ERROR_PREFIX = "swarm: "
+
 
 class _Plain(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
@@ -51,4 +53,4 @@ def log_last_words(message: str) -> None:
     if any(isinstance(handler.formatter, _Json) for handler in logging.getLogger().handlers):
         logging.getLogger(__name__).critical("%s", message)
     else:
-        print(f"swarm: {printable(message)}", file=sys.stderr)
+        print(ERROR_PREFIX + printable(message), file=sys.stderr)

@@ -70,7 +70,7 @@ def _run(status: Status, manifest: Manifest) -> Iterator[Metric]:
     yield _gauge("violation_limit", "The violations at which a peer is sanctioned", manifest.sentinel.violations)
     # Every verdict starts at zero, or `increase` would miss the first of its kind.
     yield _counter("flags", "Hearings of flagged frames", _by("verdict", status.flags, get_args(Verdict)))
-    yield _counter("audits", "Hearings of frames drawn at random", _by("verdict", status.audits, get_args(Verdict)))
+    yield _counter("audits", "Hearings of unflagged frames", _by("verdict", status.audits, get_args(Verdict)))
     states = Counter(peer.state for peer in status.peers)
     yield _gauge("peers", "Nodes that were ever admitted", _by("state", states, (*get_args(State), *GONE)))
 

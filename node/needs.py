@@ -32,8 +32,8 @@ def disk_bytes(manifest: Manifest, stage: int) -> int:
     return checkpoints_bytes(manifest, stage) + (least_cache_bytes(manifest) if stage == 0 else 0)
 
 
-def device_bytes(manifest: Manifest, stage: int) -> int:
-    return (memory_bytes if manifest.tokens else frozen_memory_bytes)(manifest, stage)
+def device_bytes(manifest: Manifest, stage: int, value_bytes: int = 2) -> int:
+    return (memory_bytes if manifest.tokens else frozen_memory_bytes)(manifest, stage, value_bytes)
 
 
 def render_needs(manifest: Manifest) -> RenderableType:

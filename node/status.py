@@ -61,7 +61,7 @@ class Status(Document):
     run: str
     name: str
     phase: str
-    """`waiting`, `training`, `paused`, `draining`, `finished` or `stopped`."""
+    """`waiting`, `training`, `paused`, `draining`, `serving`, `finished` or `stopped`."""
     note: str = ""
     budget: int
     tokens: int = 0

@@ -154,4 +154,4 @@ def _recompute(
 
 def _centred(z: Tensor) -> Tensor:
     """The mean holds most of the energy and little of the meaning, so it counts for a tenth, and is judged apart."""
-    return z - 0.9 * z.mean((0, 1))
+    return z - 0.9 * z.double().mean((0, 1))

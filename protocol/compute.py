@@ -30,7 +30,7 @@ class Compute:
     device: torch.device
     dtype: torch.dtype = torch.float32
     kept_passes: int | None = None
-    """How many open microbatches keep their activations. The rest are computed again on their way back."""
+    """How many open microbatches keep their activations, or None for all. The rest are computed twice."""
     compiled: bool = False
 
     def autocast(self) -> torch.autocast:

@@ -48,7 +48,7 @@ def layers_of(manifest: Manifest, stage: int) -> range:
 
 
 def stage_cost(manifest: Manifest, stage: int) -> int:
-    """Multiply-adds for one token in the forward pass."""
+    """The work for one token, in the multiply-adds of a forward pass."""
     return len(layers_of(manifest, stage)) * _block_cost(manifest.model) + _ends_cost(manifest, stage)
 
 

@@ -70,7 +70,7 @@ class PipelineConfig(Record):
     microbatch_rows: Size = 2
     staleness: Annotated[int, Field(ge=0, le=64)] = 1
     window: Count = 0
-    """Caps the microbatches that a node keeps open, to save memory. 0 leaves only the cap that staleness sets."""
+    """Caps the microbatches that a node keeps open. 0 leaves only the cap that staleness sets."""
     look_ahead: bool = True
     stash: bool = True
 

@@ -13,12 +13,13 @@ _ROUND_COPIES = 8
 """Of one part, in fp32, while a share is applied."""
 
 
-def memory_bytes(manifest: Manifest, stage: int, value_bytes: int = 2, kept_passes: int = 0) -> int:
+def memory_bytes(manifest: Manifest, stage: int, value_bytes: int = 2, kept_passes: int | None = 0) -> int:
     """By default the least that will do: no open microbatch keeps its activations."""
     params, last = stage_params(manifest, stage), stage == manifest.stages - 1
     size, activations = sum(param.size for param in params), _activation_bytes(manifest, stage, value_bytes)
-    kept = 0 if last else min(kept_passes, manifest.window_of(stage))
-    recomputed = activations if kept < manifest.window_of(stage) else 0
+    window = manifest.window_of(stage)
+    kept = 0 if last else window if kept_passes is None else min(kept_passes, window)
+    recomputed = activations if kept < window else 0
     logits = _logits_bytes(manifest) if last else 0
     backward = recomputed + logits + value_bytes * size
     step = max((8 + 2 * value_bytes if param.role == "matrix" else 4) * param.size for param in params)
@@ -33,10 +34,12 @@ def state_bytes(manifest: Manifest, stage: int, param: Param, value_bytes: int =
     return param.size * (4 * _STATE_COPIES + versions * value_bytes) + 4 * moment_of(manifest, param).size
 
 
-def passes_that_fit(manifest: Manifest, stage: int, value_bytes: int, room_bytes: float) -> int:
-    """The most open microbatches that can keep their activations."""
-    fitting = range(manifest.window_of(stage), 0, -1)
-    return next((kept for kept in fitting if memory_bytes(manifest, stage, value_bytes, kept) <= room_bytes), 0)
+def passes_that_fit(manifest: Manifest, stage: int, value_bytes: int, room_bytes: float) -> int | None:
+    """The most open microbatches that can keep their activations, or None for all. The last stage has none open."""
+    window = manifest.window_of(stage)
+    fitting = (kept for kept in range(window, 0, -1) if memory_bytes(manifest, stage, value_bytes, kept) <= room_bytes)
+    most = next(fitting, 0)
+    return None if most == window or stage == manifest.stages - 1 else most
 
 
 def frozen_memory_bytes(manifest: Manifest, stage: int, value_bytes: int = 2) -> int:

@@ -5,11 +5,10 @@ Tensors are read through a basis that turns with the boundary, so every referenc
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from protocol.likeness import Values
 from protocol.manifest import Manifest
 from protocol.messages.sentinel import Check
 from protocol.references import CHECKS, HISTORY, QUANTILES, Side, reference_shapes
@@ -37,9 +36,7 @@ _RIDGE = 0.03
 _TINY = 1e-30
 _OFFSET = CHECKS.index("offset")
 _OFFSET_DOUBT = 2.75
-"""In the unit of κ. The text moves a mean more than honest weights do, so an audit sees far less than the fence."""
-
-Values = NDArray[np.floating[Any]]
+"""In IQRs. The text moves a mean more than honest weights do, so an audit can see a drift inside the fence."""
 
 
 @dataclass(frozen=True)

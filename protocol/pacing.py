@@ -34,6 +34,11 @@ class Pacer:
     def __init__(self, share_bytes: int, now: float) -> None:
         self._share_bytes, self._slowdown, self._updated_at = share_bytes, 1.0, now
 
+    @property
+    def is_behind(self) -> bool:
+        """A share takes longer than a round."""
+        return _STEP_SHARE * self._slowdown > 1
+
     def bytes_per_s(self, *, round_s: float, queued_s: float, now: float) -> float:
         """`round_s` is the time from one round to the next, and `queued_s` what our uplink now adds to a beat."""
         elapsed_s, self._updated_at = min(now - self._updated_at, _BACK_OFF_S), now

@@ -183,6 +183,7 @@ class Pipeline:
 
         While there is more, a GPU is given that before we wait for this result, so it never waits for us.
         """
+        self._dispatch(now)
         match done := self._next_work():
             case "step":
                 self._trainer.step()
@@ -288,7 +289,9 @@ class Pipeline:
             output = Fetch(microbatch.forward.output)
         else:
             output = Fetch(self._trainer.evaluate(z, microbatch.tokens))
-        gradient = self._backward(microbatch) if self._last and microbatch.train else None
+        # A GPU is not waited for, so there a loss that is not finite costs the whole step.
+        turns_back = self._last and microbatch.train and (not output.has_arrived or math.isfinite(output.wait().item()))
+        gradient = self._backward(microbatch) if turns_back else None
         self._landing.append(_Landing(microbatch, output, gradient))
 
     def _backward(self, microbatch: _Microbatch) -> Fetch | None:

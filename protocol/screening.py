@@ -20,14 +20,14 @@ _MIN_FENCE = 0.3
 _MIN_LEASH = 0.03
 _SMOOTHING = 0.25
 _MIN_VALUES = 32
-"""A kind of parameter with fewer values in a part is too noisy to judge by."""
+"""A role with fewer values in a part is too noisy to judge by."""
 _MAX_STEP = 3.0
-"""For any one value, as a multiple of the root mean square of its kind."""
+"""For any one value, as a multiple of the root mean square of its role."""
 
 
 @dataclass(frozen=True)
 class Gap:
-    """Between their share and ours, for each kind of parameter."""
+    """Between their share and ours, for each role."""
 
     distances: Tensor
     """As a share of the smaller side's size."""
@@ -38,7 +38,7 @@ class Gap:
 
     @classmethod
     def between(cls, theirs: Tensor, ours: Tensor, counts: Sequence[int]) -> "Gap":
-        """Each share holds so many values of each kind, one kind after another."""
+        """Each share holds so many values of each role, one role after another."""
         pieces = (piece for share in (theirs - ours, theirs, ours) for piece in share.split(counts))
         norms = torch.stack([torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces])
         (apart, their_norms, our_norms), values = norms.cpu().view(3, -1), torch.tensor(counts)
@@ -86,8 +86,8 @@ class Screen:
     def limit(self, pull: Tensor, gap: Gap) -> Tensor:
         """So that a share just inside the fence moves the weights no further than an ordinary one might."""
         kept = (self._bound(gap, _LEASH, _MIN_LEASH) / gap.distances.clamp(min=1e-12)).clamp(max=1)
-        kinds = zip(pull.split(gap.counts), kept.tolist(), (_MAX_STEP * gap.sizes).tolist(), strict=True)
-        return torch.cat([(piece * share).clamp(-most, most) for piece, share, most in kinds])
+        roles = zip(pull.split(gap.counts), kept.tolist(), (_MAX_STEP * gap.sizes).tolist(), strict=True)
+        return torch.cat([(piece * share).clamp(-most, most) for piece, share, most in roles])
 
     def _fence(self, gap: Gap) -> Tensor:
         return self._bound(gap, _FENCE, _MIN_FENCE) if self._usual else torch.full_like(gap.distances, FOREIGN)

@@ -60,7 +60,8 @@ class SampleCount:
         self._run = run
         self._tallies: dict[int, tuple[Tally, Signed]] = {}
         self._waited: dict[int, int] = {}
-        """The settlements that have come since each tally did."""
+        """For each lease, the settlements in a row that have stood still, behind our tally."""
+        self._open: dict[int, int] = {}
         self.settle(settlement)
 
     @property
@@ -69,29 +70,34 @@ class SampleCount:
         settled = self.settlement.closed + sum(self._open.values()) - self.settlement.rewound
         return settled + sum(max(0, extra) for extra in newer)
 
+    @property
+    def holders(self) -> int:
+        """Of open leases, as far as their tallies have reached us."""
+        return len({signed.signer for tally, signed in self._tallies.values() if not tally.final})
+
     def is_open(self, lease: int) -> bool:
         return lease in self._open or lease >= self.settlement.next_lease
 
     def settle(self, settlement: Settlement) -> None:
-        self.settlement, self._open = settlement, dict(settlement.open)
+        before, self.settlement, self._open = self._open, settlement, dict(settlement.open)
         self._tallies = {lease: entry for lease, entry in self._tallies.items() if self.is_open(lease)}
-        self._waited = {lease: self._waited[lease] + 1 for lease in self._tallies}
+        self._waited = {
+            lease: self._waited.get(lease, 0) + 1
+            for lease, (tally, _) in self._tallies.items()
+            if tally.trained > self._open.get(lease, 0) == before.get(lease, 0)
+        }
 
     def add(self, signed: Signed) -> None:
         lease, tally = check_tally(signed, run=self._run)
         known = self._tallies.get(lease.id)
         if self.is_open(lease.id) and (known is None or tally.order > known[0].order):
-            self._tallies[lease.id], self._waited[lease.id] = (tally, signed), 0
+            self._tallies[lease.id] = tally, signed
 
     def tallies(self) -> list[Signed]:
         return [signed for _, signed in self._tallies.values()]
 
     def news(self, own: str) -> list[Signed]:
         """For the coordinator: our own tallies, then those that their signers have had time to report, and have not."""
-        fresh = [
-            signed
-            for lease, (tally, signed) in self._tallies.items()
-            if signed.signer == own
-            or (tally.trained > self._open.get(lease, 0) and self._waited[lease] >= _OVERDUE_SETTLEMENTS)
-        ]
+        overdue = {lease for lease, waited in self._waited.items() if waited >= _OVERDUE_SETTLEMENTS}
+        fresh = [signed for lease, (_, signed) in self._tallies.items() if signed.signer == own or lease in overdue]
         return sorted(fresh, key=lambda signed: signed.signer != own)

@@ -19,7 +19,7 @@ from protocol.rotation import Keyring, Turn
 from protocol.shards import Tokens
 from protocol.weights import Weights, views
 
-Forward = Callable[[Weights, Tensor | None, Tensor], Tensor]
+_Model = Callable[[Weights, Tensor | None, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Pass:
     ids: Tensor
     output: Tensor
     kept: bool
-    """Whether its activations are. If not, the backward pass computes them again."""
+    """Whether its activations were kept. If not, the backward pass computes them again."""
 
 
 class Trainer:
@@ -72,9 +72,8 @@ class Trainer:
         """Without stashing: the one version of each epoch, for as long as a pass uses it."""
         self._open: Counter[int] = Counter()
         self._accumulated = self._kept = 0
-        unlimited = compute.kept_passes is None or stage == manifest.stages - 1
-        self._max_kept = math.inf if unlimited else compute.kept_passes or 0
-        self._training_model: Forward = model
+        self._max_kept = math.inf if compute.kept_passes is None else compute.kept_passes
+        self._training_model: _Model = model
         if compute.compiled and not frozen:
             self._compile(first=stage == 0)
 
@@ -214,13 +213,11 @@ class Trainer:
                     self._run(self._training_model, leaves, z, ids)
         except torch._dynamo.exc.TorchDynamoException as error:
             cause = str(error).strip().partition("\n")[0]
-            raise SwarmError(
-                f"torch.compile failed ({cause}). Install a C++ compiler, or leave out --compile."
-            ) from None
+            raise SwarmError(f"torch.compile failed ({cause}). Install a C++ compiler, or join with --fresh.") from None
 
     def _ids(self, tokens: Tokens) -> Tensor:
         return self.compute.put(torch.from_numpy(tokens.astype(np.int64)))
 
-    def _run(self, model: Forward, leaves: Weights, z: Tensor | None, ids: Tensor) -> Tensor:
+    def _run(self, model: _Model, leaves: Weights, z: Tensor | None, ids: Tensor) -> Tensor:
         with self.compute.autocast():
             return model(leaves, z, ids).float()

@@ -3,6 +3,7 @@
 A hearing is a generator. It yields the orders that it wants sent, and is given the opinions that came back.
 """
 
+import math
 import random
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -24,6 +25,7 @@ from protocol.violations import FRAME_HALF_LIFE, SHARE_HALF_LIFE, Violations
 
 PANEL = 7
 FRESH_STEPS = 20
+_FRESH_DRIFT_STEPS = 2
 
 _SLIGHT = 1.6
 """As a multiple of the distance between honest replicas."""
@@ -94,6 +96,8 @@ class Finding:
     witnesses: dict[str, float] = field(default_factory=dict)
     tolerance: float | None = None
     """How far from an auditor's result the frame could be."""
+    offset_tolerance: float | None = None
+    """The same for its mean row."""
     leads: tuple[Signed, ...] = ()
     """The frames that an odd but honest one was computed from. The lie may be among them."""
 
@@ -183,8 +187,12 @@ class Tribunal:
         if seen == "inside":
             record.minor.add(case.receipt.to, 0.5)
             return "baseless"
-        if audited == "drifted" or (audited == "slight" and seen in ("outside", "odd")):
-            self._charge(case, record.grave, 0.5 if audited == "drifted" else 0.25)
+        if audited == "drifted":
+            self._charge(case, record.grave, 0.5, _FRESH_DRIFT_STEPS)
+            self._charge(case, record.minor, 0.75, _FRESH_DRIFT_STEPS)
+            return "lied"
+        if audited == "slight" and seen in ("outside", "odd"):
+            self._charge(case, record.grave, 0.25)
             self._charge(case, record.minor, 0.75)
             return "lied"
         if audited in ("sound", "slight"):
@@ -198,11 +206,11 @@ class Tribunal:
             return "disputed"
         return "cleared" if is_flag else "unheard"
 
-    def _charge(self, case: _Case, violations: Violations, amount: float) -> None:
+    def _charge(self, case: _Case, violations: Violations, amount: float, fresh_steps: int = FRESH_STEPS) -> None:
         """The weights have moved on since an old frame, so one accuser could frame a node by hoarding them."""
         if not self._has_settled:
             return
-        if case.age_steps > FRESH_STEPS:
+        if case.age_steps > fresh_steps:
             amount = self._within_reach(case, "old", amount, self._config.violations / 2)
         violations.add(case.accused, amount)
 
@@ -234,7 +242,8 @@ class Tribunal:
             return "unheard"
         measured = [opinion for opinion in finding.auditors.values() if opinion.finding == "measured"]
         spread = _spread([opinion.sketch for opinion in measured], mismatch)
-        drift = max(_MIN_DRIFT, _DRIFT * (_spread([opinion.centre for opinion in measured], _offset) or 0.0))
+        if self._has_settled and (apart := _spread([opinion.centre for opinion in measured], _offset)) is not None:
+            finding.offset_tolerance = max(_MIN_DRIFT, _DRIFT * apart)
         honest = max(spread or 0.0, usual or 0.0) or _FIRST_GUESS
         slight, finding.tolerance = max(_MIN_SLIGHT, _SLIGHT * honest), max(_MIN_GROSS, _GROSS + honest)
         tests: dict[str, Callable[[Opinion], bool]] = {
@@ -242,10 +251,10 @@ class Tribunal:
             "withheld": lambda opinion: opinion.finding == "withheld",
             "far_out": lambda opinion: opinion.finding == "measured" and opinion.distance > _FAR_OUT,
             "gross": lambda opinion: not _is_within(opinion, finding.tolerance or 0.0),
-            "drifted": lambda opinion: self._has_settled and opinion.offset > drift,
+            "drifted": lambda opinion: opinion.offset > (finding.offset_tolerance or math.inf),
             "slight": lambda opinion: not _is_within(opinion, slight),
         }
-        if spread is not None or measured:
+        if measured:
             history.append(min(measured[0].distance if spread is None else spread, _MAX_USUAL))
         for outcome, test in tests.items():
             if _carries(map(test, finding.auditors.values()), 2):
@@ -281,7 +290,7 @@ class Tribunal:
     def _checked(self, opinion: Opinion) -> Opinion:
         """Anyone can make a key, so an input counts only if its signer had a place in the run."""
         for signed in opinion.inputs:
-            if not self._roll.has_held(signed.signer, stage_of(signed)):
+            if not self._roll.has_held(signed.signer, _stage_of(signed)):
                 return Opinion(finding="forged")
         return opinion
 
@@ -295,7 +304,7 @@ class Tribunal:
         return True
 
 
-def stage_of(signed: Signed) -> int:
+def _stage_of(signed: Signed) -> int:
     try:
         return Receipt.unpack(signed.body).stage
     except BadFrame:

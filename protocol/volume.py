@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from protocol.framing import Frame
 from protocol.layout import stage_params
 from protocol.manifest import CodecName, Manifest
-from protocol.messages.training import Backward, Forward
+from protocol.messages.training import SEAL_BYTES, Backward, Forward
 from protocol.shards import token_dtype
 
-_SEAL_BYTES = 84
 _SHARE_BLOCK = 64
 
 
@@ -35,7 +34,7 @@ def share_bytes(codec: CodecName, values: int) -> int:
 
 def upload_per_token(manifest: Manifest, stage: int) -> Upload:
     tokens, averaging = manifest.microbatch_tokens, manifest.averaging
-    seal = bytes(_SEAL_BYTES if manifest.sentinel.enabled else 0)
+    seal = bytes(SEAL_BYTES if manifest.sentinel.enabled else 0)
     coordinates = encoded_bytes(manifest.boundary.codec, tokens, manifest.wire_width)
     ids = (tokens + manifest.pipeline.microbatch_rows) * token_dtype(manifest.model.vocab).itemsize
     forward = len(Frame(Forward(id=0, train=True, seal=seal)).head()) + ids + coordinates

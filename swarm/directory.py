@@ -4,6 +4,7 @@ Claims are only ever added or replaced, so a failed lookup never looks like an e
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from swarm.host import Dht
 from swarm.network import Network
 
 _LOOKUP_TIMEOUT_S = 20.0
+_FRESH_S = 10.0
 
 
 class _ClaimRules:
@@ -48,6 +50,9 @@ class Directory:
         self._network, self._dht, self._stages = network, dht, stages
         self._members: dict[str, Member] = {}
         self._seen: set[str] = set()
+        self._looked_at = -math.inf
+        self.is_in_doubt = False
+        """Every stage should be looked at soon."""
 
     def members(self, stage: int | None = None) -> list[Member]:
         """Everyone but ourselves and those on the blacklist."""
@@ -60,9 +65,12 @@ class Directory:
         member = None if peer in self._network.barred.peers else self._members.get(peer)
         return member if member is not None and member.claim.expires > time.time() else None
 
-    def has_seen(self, peer: str) -> bool:
-        """In a large swarm, the claims of all but our neighbours expire between one look and the next."""
-        return peer in self._seen and peer not in self._network.barred.peers
+    def may_know(self, peer: str) -> bool:
+        """Whether it may be in the run. In a large swarm we look seldom, so a stranger may only be new to us."""
+        if peer in self._seen:
+            return peer not in self._network.barred.peers
+        self.is_in_doubt = True
+        return time.monotonic() - self._looked_at > _FRESH_S
 
     def add(self, claim: Signed) -> None:
         member = check_claim(claim, run=self._network.run, now=time.time())
@@ -104,6 +112,8 @@ class Directory:
                 for value in await self._dht.fetch(keys, quick=quick):
                     with suppress(BadFrame):
                         self.add(Signed.unpack(value))
+        if len(keys) == self._stages:
+            self._looked_at, self.is_in_doubt = time.monotonic(), False
 
 
 def _key(run: str, stage: int) -> str:

@@ -26,8 +26,8 @@ NEIGHBOURS = {1: 8, 0: 8, -1: 2}
 """How many nodes we call on in the next stage, our own and the one before. Others may call on us too."""
 
 _GOSSIP_FANOUT = 3
-_TALLIES_PER_BEAT = 4
-"""In an outage. Otherwise the coordinator has the count, and one will do."""
+_OUTAGE_TALLIES_PER_BEAT = 4
+"""Otherwise the coordinator has the count, and one will do."""
 _REDIAL_S = 1.0
 
 
@@ -149,7 +149,7 @@ class Heartbeats:
         # Sorting by signature is as good as a shuffle, so after our own no counter is starved.
         me, unsent = self._network.host.peer_id, sorted(current.keys() - neighbour.tallies_sent)
         unsent.sort(key=lambda signature: current[signature].signer != me)
-        del unsent[_TALLIES_PER_BEAT if self.in_outage else 1 :]
+        del unsent[_OUTAGE_TALLIES_PER_BEAT if self.in_outage else 1 :]
         neighbour.tallies_sent = (neighbour.tallies_sent & current.keys()) | set(unsent)
         return tuple(current[signature] for signature in unsent)
 

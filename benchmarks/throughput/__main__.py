@@ -23,11 +23,11 @@ def measure(arguments: Namespace, forks: ForkServer) -> dict[str, float]:
     race = Race(arguments.data, parse_settings(arguments.set), arguments.seconds)
     swarms, rivals, parts = Swarms(race, forks), Rivals(race, forks), arguments.only
     links = [link for name, link in LINKS.items() if name == "loopback" or name in arguments.links]
-    if len(links) > 1 and {"speed", "replicas"} & set(parts) and (missing := why_unavailable()):
+    if len(links) > 1 and {"speed", "loss", "replicas"} & set(parts) and (missing := why_unavailable()):
         raise SwarmError(f"Shaped links cannot be made here: {missing}. Pass --links loopback to do without.")
     figures = report.speeds(swarms, rivals, links) if "speed" in parts else {}
     if "loss" in parts:
-        figures |= report.times_to_loss(swarms, rivals, arguments.loss, figures)
+        figures |= report.times_to_loss(swarms, rivals, links[-1], arguments.loss, figures)
     if "uneven" in parts:
         figures |= {f"of_sum_stage_{stage}": swarms.uneven(stage, _SLOW_TOKENS_PER_S) for stage in range(2)}
     if "replicas" in parts:

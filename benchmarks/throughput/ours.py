@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.cluster import Cluster
 from benchmarks.forks import ForkServer
-from benchmarks.throughput.links import LOCAL, LinkKind
+from benchmarks.throughput.links import LinkKind
 from benchmarks.throughput.race import Mark, Race, speed_of, tokens_to_loss
 from benchmarks.throughput.turns import READ_S, Contender
 from node.live import Live
@@ -43,10 +43,20 @@ class Swarms:
                 cluster.worker(machine=machine)
             yield cluster
 
-    def tokens_to_loss(self, target: float, eval_steps: int, most: int) -> float | None:
+    @contextmanager
+    def running(self, link: LinkKind) -> Iterator[Contender]:
+        with self.training(link) as cluster:
+            yield as_contender(cluster)
+
+    def speed(self, link: LinkKind) -> tuple[float, float]:
+        """Tokens a second with the machine to itself, and the share of the time in which its busier node computed."""
+        with self.training(link) as cluster:
+            return timed(cluster, self.race.seconds), max(peer.utilisation for peer in cluster.status().peers)
+
+    def tokens_to_loss(self, link: LinkKind, target: float, eval_steps: int, most: int) -> float | None:
         """Training goes on during an evaluation, which therefore counts as of its middle."""
         marks: list[Mark] = []
-        with self.training(LOCAL) as cluster:
+        with self.training(link) as cluster:
             for goal in range(0, most + 1, eval_steps * cluster.manifest.pipeline.tokens_per_step)[1:]:
                 before = _wait_for_tokens(cluster, goal)
                 loss = Live(cluster.folder).evaluate().loss

@@ -12,6 +12,8 @@ from benchmarks.cluster import Daemon
 from benchmarks.throughput.race import Mark, speed_of
 
 READ_S = 0.5
+_STOP_S = 15.0
+"""For which each is stopped. After much longer, a swarm's claims would expire."""
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,12 @@ class Contender:
             time.sleep(READ_S)
 
 
-def take_turns(
-    contenders: Mapping[str, Contender], turn_s: float, is_done: Callable[[float], bool]
-) -> dict[str, float]:
+def take_turns(contenders: Mapping[str, Contender], is_done: Callable[[float], bool]) -> dict[str, float]:
     """Tokens a second of each, at its slowest process. `is_done` is given the time that each has been timed for.
 
-    The first round does not count. A swarm takes a stop of 20 s or so for a lost connection, so rounds must be short.
+    The first round is short, and does not count.
     """
+    turn_s = _STOP_S / max(len(contenders) - 1, 2)
     processes = {name: [p for daemon in each.daemons for p in daemon.family()] for name, each in contenders.items()}
     turns: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
     try:
@@ -41,7 +42,7 @@ def take_turns(
             for name, contender in contenders.items():
                 _signal(processes[name], signal.SIGCONT)
                 began = time.monotonic()
-                while (left_s := began + turn_s - time.monotonic()) > 0:
+                while (left_s := began + (turn_s if rounds else turn_s / 2) - time.monotonic()) > 0:
                     time.sleep(min(left_s, READ_S))
                     contender.read()
                 _signal(processes[name], signal.SIGSTOP)

@@ -1,12 +1,12 @@
 """Taking a run's model away."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from node.cli import options
+from node.cli.options import say
 from protocol.errors import SwarmError
 
 
@@ -34,17 +34,11 @@ def export(
         raise SwarmError(f"{out} is not an empty folder. Give the model a folder of its own.")
     start_logging()
     if is_held(run) and not snapshots:
-        _say("Taking new snapshots of the running swarm.")
-        Live(folder, _say).refresh_snapshots()
+        say("Taking new snapshots of the running swarm.")
+        Live(folder, say).refresh_snapshots()
     stored = load_model(folder)
     from node.export.writing import write_export
 
     write_export(folder, stored, out)
     loader = "transformers, as a Llama" if stored.manifest.boundary.kind == "dense" else "node.export.load"
-    _say(f"Exported {out}, as it was after {stored.run_tokens:,} tokens. Load it with {loader}.")
-
-
-def _say(text: str) -> None:
-    from protocol.record import printable
-
-    print(printable(text), file=sys.stderr)
+    say(f"Exported {out}, as it was after {stored.run_tokens:,} tokens. Load it with {loader}.")

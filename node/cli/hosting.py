@@ -3,7 +3,6 @@
 import json
 import secrets
 import shlex
-import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from node.cli import options
+from node.cli.options import say
 from protocol.errors import SwarmError
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def init(
     changes = _changes(settings, stages, tokens, tokenizer)
     _create(RunFolder(run), RunSpec(_preset(preset, pretrained), changes, data or (), field, _start(pretrained)))
     Console(stderr=True).print(render_needs(RunFolder(run).manifest()))
-    _say(f"Next: swarm coordinator {shlex.quote(str(run))}")
+    say(f"Next: swarm coordinator {shlex.quote(str(run))}")
 
 
 def coordinator(
@@ -100,7 +100,7 @@ def invite(
     issued = issue_invite(RunFolder(run), terms, addresses)
     print(issued.to_text())
     if not any(parsed.is_public for text in issued.addresses if (parsed := Address.parse(text))):
-        _say("This invite works only on this network. For the internet, start the coordinator with --announce.")
+        say("This invite works only on this network. For the internet, start the coordinator with --announce.")
 
 
 def local(
@@ -136,7 +136,7 @@ def local(
         if pretrained is not None and not _began_from(folder, pretrained):
             raise SwarmError(f"The run in {folder.path} is not from {pretrained}. Drop --from, or use a new --dir.")
         folder.amend(changes, preset)
-        _say(f"Resuming the run in {folder.path}" + (", on the text that it began with." if data else "."))
+        say(f"Resuming the run in {folder.path}" + (", on the text that it began with." if data else "."))
     else:
         _create(folder, RunSpec(_preset(preset, pretrained), changes, data or (), field, _start(pretrained)))
     count = folder.manifest().stages
@@ -151,7 +151,7 @@ def local(
     elif status.phase == "finished":
         print(f"Held-out loss: {status.val_loss:.4f} nats per token, after {status.tokens:,} tokens.")
     if status.phase != "finished":
-        _say(f"Stopped. To go on: swarm local --dir {shlex.quote(str(folder.path))}")
+        say(f"Stopped. To go on: swarm local --dir {shlex.quote(str(folder.path))}")
         raise Exit(130)
 
 
@@ -195,18 +195,12 @@ def _create(folder: "RunFolder", spec: "RunSpec") -> None:
     with reading_progress(Console(stderr=True)) as progress:
         manifest = folder.create(spec, progress)
     size = sum(param.size for stage in range(manifest.stages) for param in stage_params(manifest, stage))
-    _say(
+    say(
         f"Created {folder.path}: {size:,} parameters in {manifest.stages} stages, "
         f"{manifest.data.train_tokens:,} tokens of text and {manifest.data.heldout_tokens:,} held out."
     )
     if manifest.stages > 1 and manifest.rotation.interval_s and not manifest.rotates:
-        _say(
+        say(
             f"A {manifest.boundary.kind} boundary does not rotate, so copies of stages from any time fit together. "
             "Learned boundaries do, and so does a model that is only served (--from with --tokens 0)."
         )
-
-
-def _say(text: str) -> None:
-    from protocol.record import printable
-
-    print(printable(text), file=sys.stderr)

@@ -1,6 +1,7 @@
-"""Options that several commands share, and the parsing of sizes and rates."""
+"""Options that several commands share, the parsing of sizes and rates, and remarks to the user."""
 
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -46,6 +47,12 @@ Upnp = Annotated[bool, Option("--upnp", help="Ask the router to forward our port
 Verbose = Annotated[bool, Option("--verbose", help="Log every refused frame and broken stream.")]
 
 _QUANTITY = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?(b|bit|bps)?(?:/s)?", re.IGNORECASE)
+
+
+def say(text: str) -> None:
+    from protocol.record import printable
+
+    print(printable(text), file=sys.stderr)
 
 
 def parse_bytes(option: str, text: str) -> int:

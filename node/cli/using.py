@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from node.cli import options
+from node.cli.options import say
 from protocol.errors import SwarmError
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ def generate(
     request = Generate(max_tokens=max_tokens, sampling=sampling, seed=seed, ends=vocabulary.ends)
     model = _model_of(folder, snapshots, device)
     if len(given) > context:
-        _say(f"The prompt has {len(given):,} tokens, and the model sees only the last {context:,}.")
+        say(f"The prompt has {len(given):,} tokens, and the model sees only the last {context:,}.")
 
     def tokens() -> Iterator[int]:
         for token in model.generate(request, given):
@@ -105,10 +106,10 @@ def _model_of(folder: "RunFolder", snapshots: bool, device: str) -> "Live | AtRe
     from node.offline import load_model
 
     if folder.exists and is_held(folder.path) and not snapshots:
-        return Live(folder, _say)
+        return Live(folder, say)
     start_logging()
     stored = load_model(folder)
-    _say(f"Using the owner's snapshots, taken at {stored.run_tokens:,} tokens.")
+    say(f"Using the owner's snapshots, taken at {stored.run_tokens:,} tokens.")
     from node.at_rest import AtRest
 
     return AtRest(folder, stored, device)
@@ -133,9 +134,3 @@ def _show(prompt: str, pieces: Iterable[str]) -> None:
 def _require(holds: bool, otherwise: str) -> None:
     if not holds:
         raise SwarmError(otherwise)
-
-
-def _say(text: str) -> None:
-    from protocol.record import printable
-
-    print(printable(text), file=sys.stderr)

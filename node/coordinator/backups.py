@@ -1,7 +1,6 @@
 """The owner's snapshots of each stage, from which a stage whose nodes have all vanished is restored."""
 
 import asyncio
-import logging
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -21,8 +20,6 @@ from swarm.donor import Donor
 from swarm.download import Download
 from swarm.link import Link, Refused
 from swarm.network import Network
-
-log = logging.getLogger(__name__)
 
 _RETRY_S = 10.0
 _MAX_FROZEN_LAG = 120

@@ -68,7 +68,7 @@ class Conductor:
         state = self._state
         if not self._serves:
             # We have just started, and the nodes need time to come and hear of the end.
-            expected = [p for p, r in state.peers.items() if r.ticket_expires > time.time() and not r.left]
+            expected = state.expected_peers(time.time())
             state.phase = "finished"
             await until(lambda: all(state.peers[peer].left for peer in expected), 3 * _FAREWELL_S)
             return

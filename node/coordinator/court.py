@@ -79,8 +79,7 @@ class Court:
         try:
             async with asyncio.timeout(STALL_S):
                 submit, payload = await link.expect(Submit, self._max_bytes)
-            evidence = payload[submit.tokens_bytes :] if submit.is_flag else None
-            receipt = open_receipt(submit.receipt, run=self._network.run, payload=evidence)
+            receipt = open_receipt(submit.receipt, run=self._network.run, payload=submit.evidence_in(payload))
             if receipt.to != accuser or submit.check == "trace" or not self._is_hearable(submit.receipt, receipt):
                 raise Refused("that frame is not a recent one that this peer was sent")
             await link.send(Ruling(verdict=await self._hear(submit, receipt, payload)))
@@ -144,9 +143,10 @@ class Court:
             verdict=verdict,
             auditors={p: o.distance if o.finding == "measured" else o.finding for p, o in finding.auditors.items()},
             tolerance=finding.tolerance,
+            offsets={p: o.offset for p, o in finding.auditors.items() if o.finding == "measured"},
+            offset_tolerance=finding.offset_tolerance,
             witnesses=finding.witnesses,
         )
-        evidence = payload[submit.tokens_bytes :] if submit.is_flag else None
-        store_flag(self._folder, StoredFlag(flag=flag, receipt=submit.receipt, payload=evidence))
+        store_flag(self._folder, StoredFlag(flag=flag, receipt=submit.receipt, payload=submit.evidence_in(payload)))
         if verdict != "cleared":
             log.info("%s flagged %s (%s), and the verdict is: %s", flag.by_name, flag.name, flag.check, verdict)

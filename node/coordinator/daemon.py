@@ -121,9 +121,9 @@ class Coordinator:
 
     def _call_back(self, network: Network, directory: Directory) -> list[Coroutine[Any, Any, bool]]:
         """libp2p waits longer after each failed dial, so after an outage it is quicker if we call the workers."""
-        peers = {p: r for p, r in self._state.peers.items() if r.ticket_expires > time.time() and not r.left}
-        for peer, record in peers.items():
-            network.remember(peer, record.addresses)
+        peers = self._state.expected_peers(time.time())
+        for peer in peers:
+            network.remember(peer, self._state.peers[peer].addresses)
         return [directory.enter([peer]) for peer in peers]
 
     def _listen_address(self) -> Address:

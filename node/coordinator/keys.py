@@ -1,7 +1,6 @@
 """Timing rotations, and deciding who may have their keys."""
 
 import asyncio
-import logging
 from collections.abc import Iterator
 
 from node.coordinator.roster import Roster
@@ -12,8 +11,6 @@ from protocol.epochs import basis_seed, epoch_key
 from protocol.identity import Identity
 from protocol.messages.control import MAX_KEYS, AskKeys, EpochKey, Keys, Origin
 from swarm.link import Refused
-
-log = logging.getLogger(__name__)
 
 SLACK_EPOCHS = 3
 """A newcomer's download may be this much older than its grant."""

@@ -55,6 +55,10 @@ class RunState(Document):
     audits: dict[str, int] = {}
     """Both count hearings by verdict: those of flagged frames, and those of the others."""
 
+    def expected_peers(self, now: float) -> list[str]:
+        """Those that may still be running: they have a valid ticket, and have not said goodbye."""
+        return [peer for peer, record in self.peers.items() if record.ticket_expires > now and not record.left]
+
     @property
     def tokens(self) -> int:
         return self.ledger.all_trained * self.manifest.microbatch_tokens

@@ -28,7 +28,7 @@ def find_sources(paths: Sequence[Path], field: str, *, output: Sequence[Path] = 
 
 
 def standard_library() -> list[Source]:
-    """The top-level modules of Python's standard library: about 4 MB of text that every installation has."""
+    """The top-level modules of Python's standard library: a few megabytes of text that every installation has."""
     folder = Path(sysconfig.get_path("stdlib"))
     # These two describe the machine, and training text goes to every volunteer.
     modules = [path for path in folder.glob("*.py") if not path.name.startswith(("_sysconfigdata", "sitecustomize"))]

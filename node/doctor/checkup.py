@@ -26,14 +26,16 @@ def examine(settings: WorkerSettings, invite: Invite | None) -> list[Finding]:
     member = manifest = None
     if invite is not None:
         with suppress(SwarmError, BadFrame, OSError):  # The node would ignore it too.
-            member = load(Membership, settings.folder / "runs" / invite.run / "membership.json")
+            member = load(Membership, settings.membership_file(invite.run))
             manifest = None if member is None else member.manifest.open(Manifest, by=invite.run)
     gpu, compute = check_gpu(settings)
     usable = usable_memory_bytes(settings, compute)
     return [
         system,
         gpu,
-        check_memory(usable, on_gpu=compute.device.type == "cuda", manifest=manifest),
+        check_memory(
+            usable, on_gpu=compute.device.type == "cuda", manifest=manifest, value_bytes=compute.dtype.itemsize
+        ),
         check_disk(settings.folder, settings.limits.disk_bytes, manifest),
         *uvloop.run(check_network(settings, invite, member)),
     ]

@@ -64,7 +64,7 @@ async def _check_coordinator(
         return [_unreachable(invite), check_clock(None)]
     round_trip_s = answered_at - asked_at
     reached = Finding("coordinator", "ok", f"It answers in {1000 * round_trip_s:.0f} ms. The run is {probed.state}.")
-    has_joined = member is not None or (settings.folder / "runs" / invite.run).is_dir()
+    has_joined = member is not None or settings.run_folder(invite.run).is_dir()
     if not has_joined and invite.expires < answered_at:
         reached = Finding("coordinator", "fail", "It answers, but the invite has expired.", "Ask for a new invite.")
     clock = check_clock((asked_at + answered_at) / 2 - probed.time, round_trip_s)

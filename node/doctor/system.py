@@ -39,21 +39,21 @@ def check_system(folder: Path) -> Finding:
     return Finding("system", "ok", f"{name} on {platform.machine()}, Python {platform.python_version()}.")
 
 
-def check_memory(usable_bytes: int, *, on_gpu: bool, manifest: Manifest | None) -> Finding:
+def check_memory(usable_bytes: int, *, on_gpu: bool, manifest: Manifest | None, value_bytes: int = 2) -> Finding:
     """Until the node has joined a run, the presets are the measure."""
     room = f"{size_text(usable_bytes)} of {'GPU' if on_gpu else 'system'} memory may be used"
     fix = "Close other programs, raise --max-memory, or use a larger device."
     if wsl_version() and not on_gpu:
         fix += " WSL2 gets half of the memory, unless `memory=` in .wslconfig says otherwise."
     if manifest is None:
-        fitting = [name for name in PRESETS if _stages_within(configure(name, {}), usable_bytes)]
+        fitting = [name for name in PRESETS if min(_needs(configure(name, {}), value_bytes)) <= usable_bytes]
         if not fitting:
             return Finding("memory", "fail", f"{room}, which is too little for any preset.", fix)
         return Finding("memory", "ok", f"{room}: enough for a stage of {', '.join(fitting)}.")
-    if count := _stages_within(manifest, usable_bytes):
+    needs = _needs(manifest, value_bytes)
+    if count := sum(needed <= usable_bytes for needed in needs):
         return Finding("memory", "ok", f"{room}: {count} of the {manifest.stages} stages of {manifest.name} fit.")
-    least = min(device_bytes(manifest, stage) for stage in range(manifest.stages))
-    return Finding("memory", "fail", f"{room}, and a stage of {manifest.name} needs {size_text(least)}.", fix)
+    return Finding("memory", "fail", f"{room}, and a stage of {manifest.name} needs {size_text(min(needs))}.", fix)
 
 
 def check_disk(folder: Path, cap_bytes: int | None, manifest: Manifest | None) -> Finding:
@@ -93,8 +93,8 @@ def _is_synchronised() -> bool:
     return adjtimex is not None and adjtimex(ctypes.create_string_buffer(_TIMEX_BYTES)) not in (-1, _TIME_ERROR)
 
 
-def _stages_within(manifest: Manifest, size: int) -> int:
-    return sum(device_bytes(manifest, stage) <= size for stage in range(manifest.stages))
+def _needs(manifest: Manifest, value_bytes: int) -> list[int]:
+    return [device_bytes(manifest, stage, value_bytes) for stage in range(manifest.stages)]
 
 
 def _nearest_existing(folder: Path) -> Path:

@@ -157,11 +157,7 @@ class Worker:
         for other in {member.stage for member in session.members() if member.claim.state == "training"} - {stage}:
             session.checkpoints(other).delete()
         compute = compute_for(session.manifest, stage, session.settings, session.compute)
-        if (
-            not frozen
-            and stage < session.manifest.stages - 1
-            and compute.kept_passes != session.manifest.window_of(stage)
-        ):
+        if not frozen and compute.kept_passes is not None:
             log.info("Keeping the activations of %s microbatches, and computing the others twice", compute.kept_passes)
         seat = Seat(compute, secrets.randbits(63), session.network.run, session.identity)
         replica = await asyncio.to_thread(Replica, session.manifest, stage, seat, start, frozen=frozen)

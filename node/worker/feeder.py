@@ -94,9 +94,9 @@ class Feeder:
         return self._session.standing.state == "training" and control.directive.phase == "training"
 
     async def _feed_for_a_beat(self, sampler: Sampler) -> None:
-        """What other nodes trained is known only a beat late, so near the budget each takes a cautious share."""
+        """What other nodes trained is known a second late, so near the budget each takes a cautious share."""
         self.leases.publish()
-        rivals = len(self._session.members(0))
+        rivals = max(len(self._session.members(0)), self._session.count.holders - 1)
         quota = -(-(self._samples_left - self.leases.in_flight) // (1 + 2 * rivals))
         ends_at = time.monotonic() + BEAT_S
         while (left_s := ends_at - time.monotonic()) > 0:

@@ -52,11 +52,11 @@ class Volunteer:
 
     @property
     def folder(self) -> Path:
-        return self.settings.folder / "runs" / self.invite.run
+        return self.settings.run_folder(self.invite.run)
 
     @property
     def membership_file(self) -> Path:
-        return self.folder / "membership.json"
+        return self.settings.membership_file(self.invite.run)
 
     def recall(self) -> Membership | None:
         try:
@@ -89,7 +89,7 @@ class Joining:
             addresses=volunteer.standing.addresses, relay=volunteer.settings.relay and bool(self._reachable_at)
         )
         directory = Directory(network, await start_dht(network, stores=bool(self._reachable_at)), manifest.stages)
-        await directory.enter([network.run] if self._control.online else list(network.addresses))
+        await self._enter(directory)
         return Session(
             settings=volunteer.settings,
             folder=volunteer.folder,
@@ -126,9 +126,7 @@ class Joining:
                 with suppress(OSError):  # Checkpoints report a full disk.
                     await asyncio.to_thread(membership.save, self._volunteer.membership_file, durable=False)
             if await nap(back, _REMEMBER_S) or not members:
-                await session.directory.enter(
-                    [self._network.run] if session.control.online else list(self._network.addresses)
-                )
+                await self._enter(session.directory)
 
     async def stay_reachable(self, session: Session) -> None:
         """A node that only its own network can reach needs a relay as much as one that nobody can."""
@@ -153,6 +151,9 @@ class Joining:
         reservations = Reservations(self._network, relays, announce)
         session.control.on_reconnect.append(reservations.renew_soon)
         await reservations.run()
+
+    async def _enter(self, directory: Directory) -> None:
+        await directory.enter([self._network.run] if self._control.online else list(self._network.addresses))
 
     def _restore(self, remembered: Membership) -> None:
         self._reachable_at = remembered.reachable_at

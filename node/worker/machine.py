@@ -95,8 +95,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def out_of_memory(manifest: Manifest, stage: int, compute: Compute) -> SwarmError:
     needed = size_text(memory_bytes(manifest, stage, compute.dtype.itemsize))
     return SwarmError(
-        f"Out of memory on stage {stage}, which needs at least {needed}. Close other programs, pass --recompute, "
-        "or set --max-memory below that to get a smaller stage."
+        f"Out of memory on stage {stage}, which needs at least {needed}. Close other programs, or lower --max-memory: "
+        "the node then keeps fewer activations, or takes a smaller stage."
     )
 
 

@@ -5,6 +5,7 @@ import logging
 import random
 from dataclasses import replace
 
+from node.lifecycle import until
 from node.worker.admission import final_error
 from node.worker.session import Session
 from protocol.credentials import Member
@@ -50,7 +51,10 @@ class Placer:
         """Returns once the coordinator has granted a better stage."""
         session, settled_at = self._session, asyncio.get_running_loop().time() + COOL_DOWN_S
         while True:
-            await asyncio.sleep(LOOK_S * max(1, len(session.members()) / _LOOKERS) * random.uniform(0.5, 1.5))
+            wait_s, crowd = LOOK_S * random.uniform(0.5, 1.5), len(session.members()) / _LOOKERS
+            await asyncio.sleep(wait_s)
+            if crowd > 1:
+                await until(lambda: session.directory.is_in_doubt, wait_s * (crowd - 1), poll_s=0.5)
             target = await self._better_stage()
             if target is None or (session.members(target) and asyncio.get_running_loop().time() < settled_at):
                 continue

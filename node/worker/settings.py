@@ -29,3 +29,9 @@ class WorkerSettings:
     limits: Limits = Limits()
     relay: bool = False
     upnp: bool = False
+
+    def run_folder(self, run: str) -> Path:
+        return self.folder / "runs" / run
+
+    def membership_file(self, run: str) -> Path:
+        return self.run_folder(run) / "membership.json"

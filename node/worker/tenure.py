@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 Ending = Literal["stopped", "finished", "moved"]
 
 _TICK_S = 0.1
+_WATCH_S = 0.25
 _DRAIN_S = 3.0
 _SLOW_UPLOAD_BYTES_PER_S = 2e6
 
@@ -97,12 +98,12 @@ class Tenure:
         return "stopped"
 
     async def _finished(self) -> Ending:
-        await until(lambda: self._session.run_is_over)
+        await until(lambda: self._session.run_is_over, poll_s=_WATCH_S)
         return "finished"
 
     async def _moved(self) -> Ending:
         """The grant decides, since it also arrives in a directive when the answer to our request was lost."""
-        await until(lambda: self._session.granted_stage not in (None, self._stage))
+        await until(lambda: self._session.granted_stage not in (None, self._stage), poll_s=_WATCH_S)
         log.info("Moving to stage %d, which needs this node more", self._session.granted_stage)
         return "moved"
 
@@ -154,7 +155,7 @@ class Tenure:
             standing.drained = phase == "draining" and self._is_drained and not self._is_behind(standing.vitals.epoch)
             session.announcer.tokens_per_s = standing.vitals.tokens_per_s
             self._wiring.heartbeats.in_outage = not session.control.online
-            self._wiring.pace_averaging()
+            self._wiring.pace_uploads(training=phase == "training" and standing.state == "training")
             await self._pass_time()
 
     async def _pass_time(self) -> None:
@@ -172,7 +173,7 @@ class Tenure:
             raise Reconnect(f"This machine was asleep for {slept_s:.0f} s")
 
     async def _find_neighbours(self) -> None:
-        """Newcomers call on us, and the placer looks now and then, so this looks only while the way on is missing."""
+        """Newcomers call on us, and the placer looks now and then, so this looks only while neighbours are missing."""
         session = self._session
         while True:
             await session.directory.refresh(range(self._stage - 1, self._stage + 2))
@@ -181,10 +182,12 @@ class Tenure:
                 session.standing.say("Waiting for the coordinator: it has been down for longer than outage_s.")
             elif not self._wiring.has_route:
                 session.standing.say(f"Waiting for a node of stage {self._stage + 1} or later.")
+                session.directory.is_in_doubt = True
             else:
                 if self._feeder is None:
                     session.standing.say("")
-                await until(lambda: not (self._wiring.has_route and session.control.ticket_is_valid), poll_s=0.5)
+                await until(lambda: not self._wiring.has_route, CLAIM_TTL_S / 4, poll_s=0.5)
+                await until(lambda: self._wiring.lacks_neighbours or not session.control.ticket_is_valid, poll_s=0.5)
 
     async def _save_now_and_then(self) -> None:
         """The first is written at once, so that a stage can be resumed from the moment it starts.

@@ -34,7 +34,7 @@ class Wiring:
             self._rules(Lane.AVERAGE, self._share_bytes, self._stage),
         ]
         if replica.guard is not None:
-            replica.guard.is_member = session.directory.has_seen
+            replica.guard.is_member = session.directory.may_know
         sinks = Sinks(self._send, on_outcome, self._on_bad_frame, self._submit, session.standing.vouched.update)
         self.engine = Engine(session.manifest, replica, sinks, session.settings.limits.tokens_per_s)
         self.hearings = Hearings(session, self._stage, self.engine)
@@ -51,14 +51,18 @@ class Wiring:
     @property
     def averaging_is_behind(self) -> bool:
         """On an uplink that cannot carry a share each step, rounds slow to its pace instead of piling up."""
-        return self._channels[Lane.AVERAGE].unsent_bytes > 2 * self._share_bytes
+        return self._channels[Lane.AVERAGE].unsent_bytes > (0 if self._pacer.is_behind else 2 * self._share_bytes)
 
-    def pace_averaging(self) -> None:
-        manifest, speed = self._session.manifest, self.engine.vitals.tokens_per_s
-        if speed:
+    @property
+    def lacks_neighbours(self) -> bool:
+        return not (self.has_route and all(map(self.heartbeats.alive, {max(self._stage - 1, 0), self._stage})))
+
+    def pace_uploads(self, *, training: bool) -> None:
+        manifest, speed, pace = self._session.manifest, self.engine.vitals.tokens_per_s, None
+        if speed and training:
             round_s = manifest.pipeline.tokens_per_step / speed / manifest.averaging.rounds_per_step
             pace = self._pacer.bytes_per_s(round_s=round_s, queued_s=self.heartbeats.queued_s, now=time.monotonic())
-            self._session.network.traffic.averaging_bytes_per_s = pace
+        self._session.network.traffic.averaging_bytes_per_s = pace
 
     def update_routes(self) -> None:
         following, partners = self.heartbeats.alive(self._stage + 1, ready=True), self.heartbeats.alive(self._stage)

@@ -47,6 +47,10 @@ class Submit(Message):
     def is_flag(self) -> bool:
         return self.check not in ("sample", "trace")
 
+    def evidence_in(self, payload: bytes) -> bytes | None:
+        """The payload of the frame itself, which only a flag brings."""
+        return payload[self.tokens_bytes :] if self.is_flag else None
+
 
 class Ruling(Message):
     kind: Literal["ruling"] = "ruling"

@@ -8,7 +8,9 @@ from protocol.identity import Signed
 from protocol.messages.common import Message, Tallies
 from protocol.record import Count, Measure
 
-Seal = Annotated[bytes, Field(max_length=84)]
+SEAL_BYTES = 84
+
+Seal = Annotated[bytes, Field(max_length=SEAL_BYTES)]
 """The sender's signature on the frame, as `protocol.receipts` lays it out. Empty when SENTINEL is off."""
 
 

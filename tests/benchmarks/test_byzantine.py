@@ -1,5 +1,3 @@
-import pytest
-
 from benchmarks.byzantine.arena import Arena
 from benchmarks.byzantine.liar import ATTACKS, Attack
 from benchmarks.simulator import Conditions
@@ -28,16 +26,16 @@ def test_liars_of_each_kind_are_banned_and_nobody_else(text):
     )
 
 
-@pytest.mark.parametrize("attack", ATTACKS, ids=lambda attack: attack.name)
-def test_every_attack_changes_what_the_liar_sends(text, attack):
-    def frames(lying):
+def test_every_attack_changes_what_the_liar_sends(text):
+    def frames(attack):
         arena, seen = arena_with(text, 2, replicas=2), []
-        node = arena.stages[0 if attack.suits(0, 2) else 1][0]
-        arena.recruit(node).attack = attack if lying else None
+        arena.recruit(arena.stages[0 if attack and attack.suits(0, 2) else 1][0]).attack = attack
         deliver = arena._deliver
         arena._deliver = lambda *args: (seen.append(args[-1]), deliver(*args))
         arena._on_submission = lambda _, frame: seen.append(frame)
         arena.train()
         return seen
 
-    assert frames(True) != frames(False)
+    honest = frames(None)
+    assert frames(None) == honest
+    assert [attack.name for attack in ATTACKS if frames(attack) == honest] == []

@@ -5,7 +5,7 @@ import torch
 
 from node.checkpoints import checkpoint_bytes
 from node.http import HttpAddress
-from node.worker.machine import cache_bytes, choose_compute, is_out_of_memory, stages_that_fit
+from node.worker.machine import cache_bytes, choose_compute, compute_for, is_out_of_memory, stages_that_fit
 from node.worker.settings import Limits, WorkerSettings
 from protocol.compute import CPU
 from protocol.errors import SwarmError
@@ -48,3 +48,9 @@ def test_torchs_own_allocation_failure_is_recognised():
     with pytest.raises(RuntimeError) as failure:
         torch.empty(2**60, dtype=torch.uint8)
     assert is_out_of_memory(failure.value) and not is_out_of_memory(RuntimeError("shapes differ"))
+
+
+def test_a_node_recomputes_only_when_told_to_or_short_of_memory(settings):
+    short = replace(settings, limits=Limits(memory_bytes=round(memory_bytes(MANIFEST, 0, 4, 1) / 0.85) + 1))
+    choices = (settings, short, replace(settings, recompute=True))
+    assert [compute_for(MANIFEST, 0, each, CPU).kept_passes for each in choices] == [None, 1, 0]

@@ -100,7 +100,7 @@ def test_a_round_averages_one_part_and_leaves_the_rest():
     assert all(averager.drained and averager.rounds == 1 for averager in group.averagers.values())
 
 
-@pytest.mark.parametrize("codec", ["fp32", "bf16"])
+@pytest.mark.parametrize("codec", ["fp32", "bf16", "int8"])
 def test_gossip_reaches_agreement_and_preserves_the_mean(codec):
     group = Group("abcde", averaging__codec=codec, averaging__parts=4)
     mean = group.weights().mean(0)

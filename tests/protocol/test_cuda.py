@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.byzantine.arena import Arena
+from benchmarks.convergence.trials import Text
+from benchmarks.simulator import Conditions
 from protocol.codec import decode, encode
-from protocol.compute import CPU, Compute
+from protocol.compute import CPU, Compute, Fetch
 from protocol.inference import WholeModel
 from protocol.messages.serving import Generate
 from protocol.payloads import Payloads
@@ -45,6 +48,29 @@ def test_what_a_gpu_encodes_a_cpu_decodes(codec):
     values = torch.randn(16, 9, generator=torch.Generator().manual_seed(0))
     decoded = decode(codec, encode(codec, values.to(CUDA), torch.Generator(CUDA).manual_seed(0)), 16, 9)
     assert (decoded - values).abs().max() <= 1.01 * values.abs().max() / 7
+
+
+@pytest.mark.parametrize("kept", [0, None])
+def test_a_whole_swarm_follows_the_cpu_with_sentinel_averaging_and_rotation(kept):
+    manifest, found = micro(tokens=16_384), []
+    text = Text.build([], manifest)
+    for compute in (CPU, Compute(CUDA, torch.bfloat16, kept)):
+        arena = Arena(manifest, text, Conditions(replicas=3, rotate_every_steps=2, compute=compute))
+        arena.train()
+        found.append(arena.evaluate())
+    assert found[1] == pytest.approx(found[0], rel=0.03)
+
+
+def test_a_microbatch_never_makes_the_host_wait():
+    trainer = Replica(micro(stages=3), 1, seat(0, Compute(CUDA, torch.bfloat16))).trainer
+    z = torch.ones(4, 32, micro().wire_width)
+    trainer.backward(trainer.forward(z, TOKENS), z)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        fetch = Fetch(trainer.backward(trainer.forward(z, TOKENS), z))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert fetch.wait().is_cpu and fetch.has_arrived
 
 
 def test_a_gpu_and_a_cpu_average_with_each_other():

@@ -145,6 +145,7 @@ def test_the_cut_counts_the_head():
     costs = [stage_cost(manifest, stage) for stage in range(manifest.stages)]
     assert len(layers_of(manifest, 3)) < len(layers_of(manifest, 0))
     assert max(costs) < 1.3 * min(costs)
+    assert len(layers_of(manifest, 0)) < len(layers_of(manifest, 1)), "and the embedding"
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from protocol.compute import Fetch
+from protocol.epochs import epoch_key
 from protocol.errors import BadFrame
 from protocol.framing import Frame, Lane
 from protocol.messages.training import Abort, Backward, Beat, Forward
@@ -133,3 +135,36 @@ def test_replies_that_nobody_asked_for_are_refused():
         first.receive(Lane.PIPE, "next", answer, 0)
     sent(first)
     assert [(o.sample, o.loss) for o in first.pipeline.outcomes] == [(7, 1.0)]
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """As on a GPU, a result has arrived only once it has been waited for."""
+    seen = []
+    monkeypatch.setattr(Fetch, "has_arrived", False)
+    monkeypatch.setattr(Fetch, "wait", lambda fetch, wait=Fetch.wait: (seen.append(fetch), wait(fetch))[1])
+    return seen
+
+
+def test_a_device_is_given_its_next_work_before_a_result_is_waited_for(waits):
+    first = node(0, "next", "other", "third")
+    for sample in range(3):
+        first.pipeline.feed(sample, TOKENS)
+    progress = []
+    while first.work(0.0):
+        progress.append((len(waits), len(first.take_frames())))
+    assert progress == [(0, 0), (1, 1), (3, 2)]
+
+
+def test_a_result_that_is_on_its_way_turns_with_the_boundary(waits):
+    first, still = node(0, "next"), node(0, "next")
+    for replica in (first, still):
+        replica.pipeline.epochs = {"next": 0}
+        for sample in range(2):
+            replica.pipeline.feed(sample, TOKENS)
+        replica.work(0.0)
+    assert not waits and not first.pipeline.drained
+    first.rotate(epoch_key(b"secret", 3, 0, 1), 0.0)
+    for (_, ours), (_, theirs) in zip(sent(first), sent(still), strict=True):
+        unpack = first.pipeline.payloads.unpack_forward
+        torch.testing.assert_close(unpack(ours.payload)[1], unpack(theirs.payload)[1])

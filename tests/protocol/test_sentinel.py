@@ -13,7 +13,7 @@ from protocol.guard import text_of
 from protocol.messages.sentinel import Audit, Review
 from protocol.messages.training import Abort
 from protocol.monitor import Monitor
-from protocol.receipts import FRESH_S, Notary, Terms, open_receipt
+from protocol.receipts import FRESH_S, Exhibit, Notary, Terms, open_receipt
 from protocol.references import reference_size
 from protocol.replica import Replica
 from tests.support import RUN, identity, micro, seat
@@ -227,3 +227,41 @@ def test_a_monitor_flags_extreme_tensors_and_survives_learning_them(value):
     assert 100 < reading.excess < np.inf
     monitor.learn(reading)
     assert np.isfinite(monitor.read(chance.standard_normal(shape, np.float32), batch(0)).excess)
+
+
+def test_a_slow_drift_by_one_sender_in_four_is_doubted_before_the_references_follow_it():
+    monitor = Monitor(MANIFEST, "incoming", np.zeros(reference_size(MANIFEST), np.float32), 0)
+    chance, doubted = np.random.default_rng(0), {True: [], False: []}
+    for number in range(400):
+        lies = number > 200 and number % 4 == 0
+        tensor = chance.standard_normal((4, 32, MANIFEST.wire_width), np.float32) + lies * (number - 200) / 400
+        reading = monitor.read(tensor, batch(number))
+        doubted[lies].append(reading.may_have_drifted)
+        if reading.excess < 1:
+            monitor.learn(reading)
+    assert all(doubted[True][-20:]) and np.mean(doubted[False]) < 0.02
+
+
+def test_an_audit_measures_an_offset_and_a_low_loss_calls_for_audits():
+    first, middle, last = chain = chain_of(0, 1, 2, warm_up=8)
+    exhibit = Exhibit(receipt_of(last, middle, round_trip(chain, 9)[1], 9, "backward"), b"")
+    for loss, audited in [(5.0, False), (2.5, True)]:
+        for _ in range(5):
+            for each in (loss, 5.5, 5.5, 5.5) * 4:
+                middle.guard.see_loss(exhibit, each)
+        assert bool(middle.take_submissions()) == audited
+
+    lie_forward(middle, lambda z: z + 0.3 * z.square().mean().sqrt())
+    (onward,) = passed(first, middle, started(first, 10))
+    order = Audit(receipt=receipt_of(middle, last, onward, 10), seed=1)
+    opinion = audit(Replica(MANIFEST, 1, seat(8)), order, case_file(middle.guard.notary, order.receipt.signature))
+    assert opinion.offset == pytest.approx(0.3, rel=1e-3) and opinion.distance < 0.1
+
+
+def test_a_frame_too_large_to_sum_does_not_stop_its_auditor():
+    first, middle, last = chain_of(0, 1, 2)
+    lie_forward(middle, lambda z: torch.full_like(z, 3e38))
+    (onward,) = passed(first, middle, started(first, 0))
+    order = Audit(receipt=receipt_of(middle, last, onward, 0), seed=1)
+    opinion = audit(Replica(MANIFEST, 1, seat(8)), order, case_file(middle.guard.notary, order.receipt.signature))
+    assert opinion.distance > 10

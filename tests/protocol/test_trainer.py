@@ -8,10 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocol.compute import CPU
+from protocol.compute import CPU, Compute
 from protocol.layout import Param
+from protocol.replica import Replica
 from protocol.trainer import Trainer
-from tests.support import micro
+from tests.support import micro, seat
 
 TOKENS = np.zeros((4, 33), np.uint8)
 ONES = torch.ones(3)
@@ -126,3 +127,28 @@ def test_a_gradient_that_is_not_finite_costs_one_step_and_nothing_else():
     take_step(trainer)
     assert trainer.weights.isfinite().all()
     assert trainer.optimizer.steps == 1
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_recomputation_changes_no_gradient_and_keeps_only_so_many_activations(kept):
+    manifest, chance = micro(stages=3), torch.Generator().manual_seed(0)
+    plain, thrifty = (Replica(manifest, 1, seat(0, Compute(CPU.device, kept_passes=k))).trainer for k in (None, kept))
+    for _ in range(2):
+        inputs = torch.randn(4, 4, 32, manifest.wire_width, generator=chance)
+        theirs, ours = ([trainer.forward(z, TOKENS) for z in inputs] for trainer in (plain, thrifty))
+        assert [forward.output.requires_grad for forward in ours] == [index < kept for index in range(4)]
+        for a, b, gradient in zip(theirs, ours, inputs, strict=True):
+            assert torch.equal(plain.backward(a, gradient), thrifty.backward(b, gradient))
+        plain.step()
+        thrifty.step()
+    assert torch.equal(plain.weights, thrifty.weights)
+
+
+def test_a_stage_is_compiled_before_it_is_used_and_only_for_training(monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch, "compile", lambda model, **_: lambda *args: (calls.append(1), model(*args))[1])
+    trainer = Replica(micro(), 0, seat(0, Compute(CPU.device, kept_passes=0, compiled=True))).trainer
+    assert len(calls) == 2 and not trainer.gradient.any()
+    trainer.evaluate(None, TOKENS)
+    trainer.forward(None, TOKENS)
+    assert len(calls) == 3

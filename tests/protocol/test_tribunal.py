@@ -127,3 +127,11 @@ def test_work_that_auditors_cannot_fetch_is_never_a_reason_to_ban():
     assert bench.sentences() == [None, None]
     bench.hear(50, by=identity("another").peer_id)
     assert bench.sentences()[0] == "quarantine"
+
+
+@pytest.mark.parametrize(("honest", "offset", "sentence"), [(0.05, 0.3, "ban"), (0.05, 0.15, None), (0.2, 0.3, None)])
+def test_a_mean_that_is_far_off_by_the_auditors_own_measure_convicts_without_witnesses(honest, offset, sentence):
+    centres = [np.full(8, each, "<f4").tobytes() for each in (0, honest)]
+    bench = Bench([NEAR.model_copy(update={"offset": offset, "centre": centre}) for centre in centres])
+    bench.hear(4, check="sample", excess=0.0)
+    assert bench.sentences()[0] == sentence

@@ -37,3 +37,12 @@ async def test_activations_overtake_a_backlog_of_averaging(waits):
         *(capped.wait_to_send(Lane.AVERAGE, 1000) for _ in range(3)), capped.wait_to_send(Lane.PIPE, 500)
     )
     assert waits == [0.9, 1.4, 2.4, 3.4]
+
+
+@in_loop
+async def test_averaging_is_spread_out_with_no_cap_and_holds_nothing_else_back(waits):
+    paced = traffic.Traffic()
+    paced.averaging_bytes_per_s = 1000
+    for lane in (Lane.AVERAGE, Lane.PIPE, Lane.AVERAGE, Lane.AVERAGE):
+        await paced.wait_to_send(lane, 500)
+    assert waits == [0, 0.49, 0.99]

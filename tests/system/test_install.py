@@ -52,7 +52,7 @@ def test_swarm_local_runs_from_an_install(tmp_path, source, package):
 
     where = subprocess.check_output([python, "-P", "-c", "import node; print(node.__file__)"], cwd=elsewhere, text=True)
     assert where.startswith(str(home))
-    options = [*as_settings(MICRO), "--replicas", 1, "--tokens", 10_000, "--json"]
+    options = [*as_settings(MICRO), "--stages", 1, "--replicas", 1, "--tokens", 10_000, "--json"]
     result = swarm("local", *options, command=[home / "bin" / "swarm"], cwd=elsewhere)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["val_loss"] < 5

@@ -77,7 +77,7 @@ def test_running_out_of_memory_explains_itself(start_run):
     cluster.coordinator()
     worker = cluster.worker(machine=Machine(command=patched(OUT_OF_MEMORY)))
     assert worker.process.wait(120) == 1
-    assert worker.log.splitlines()[-1].startswith("swarm: Out of memory on stage 0, which needs about")
+    assert worker.log.splitlines()[-1].startswith("swarm: Out of memory on stage 0, which needs at least")
 
 
 @in_loop

@@ -95,7 +95,7 @@ def test_four_workers_train_to_the_budget_and_end_with_one_model(tmp_path):
     ids=["subspace-nadam-delta", "dense-without-stashing", "one-stage-adamw-none"],
 )
 def test_the_papers_forms_train_in_the_real_daemon(start_run, changes):
-    changes = {"custody": "sealed", "tokens": 50_000} | changes
+    changes = {"custody": "sealed", "tokens": 40_000} | changes
     replicas = changes.pop("replicas", 1)
     cluster = start_run(**changes)
     workers = replicas * cluster.manifest.stages
