@@ -26,7 +26,7 @@ _SETTLE_S = 15.0
 
 def measure(swarms: Swarms, sizes: tuple[int, ...]) -> dict[str, float]:
     """One swarm grows through the sizes. Rates are bytes a second that a worker sends, less libp2p's own overhead."""
-    figures = {}
+    figures: dict[str, float] = {}
     with swarms.cluster(_SETTINGS) as cluster:
         coordinator, workers = cluster.coordinator(), 0
         for size in sizes:

@@ -25,7 +25,8 @@ class _Rank(DenseStage):
         self._wire = wire if stage < manifest.stages - 1 else torch.float32
 
     def forward(self, z: Tensor | None = None, *, tokens: Tensor) -> Tensor:
-        return torch.atleast_1d(self.compute(None if z is None else z.float(), tokens).to(self._wire))
+        output = self.compute(None if z is None else z.float(), tokens).to(self._wire)
+        return output if output.dim() else output[None]
 
 
 def run(job: Job) -> None:

@@ -87,7 +87,7 @@ def replicas(swarms: Swarms, links: Sequence[LinkKind], tokens: int) -> Figures:
 
         speeds = take_turns(contenders, nears_end)
         ends = {name: cluster.wait_for_end(timeout_s=3600) for name, cluster in clusters.items()}
-    figures = {}
+    figures: Figures = {}
     for name, end in ends.items():
         totals, loopback_loss = [peer.totals for peer in end.peers], ends["loopback"].val_loss
         assert end.val_loss and loopback_loss

@@ -122,7 +122,7 @@ def local(
     """Run a whole swarm of real daemons on this machine."""
     from rich.console import Console
 
-    from node.display import say, watch
+    from node import display
     from node.files import is_held
     from node.local import LocalSwarm
     from node.run_folder import RunFolder, RunSpec
@@ -142,8 +142,8 @@ def local(
     count = folder.manifest().stages
     workers = count * replicas if replicas else len(list(folder.path.glob("workers/*"))) or 2 * count
     console = Console(stderr=True)
-    with watch(console) as show:
-        status = LocalSwarm(folder, workers, device, lambda text: say(console, text)).run(show)
+    with display.watch(console) as show:
+        status = LocalSwarm(folder, workers, device, lambda text: display.say(console, text)).run(show)
     if as_json:
         print(json.dumps(status.model_dump(mode="json") | {"seconds": time.monotonic() - began}))
     elif status.phase == "finished" and status.val_loss is None:
