@@ -28,7 +28,7 @@ from protocol.errors import SwarmError
 from protocol.framing import Lane
 from swarm.addresses import Address, prefer_port
 from swarm.directory import Directory, start_dht
-from swarm.host import HostConfig, HostDied
+from swarm.host import HostConfig, HostDied, start_host
 from swarm.network import Network
 from swarm.relay import start_peer
 from swarm.traffic import Traffic
@@ -93,7 +93,9 @@ class Coordinator:
             upnp=settings.upnp,
             circuit_bytes=settings.circuit_bytes,
         )
-        async with start_peer(config) as host, alongside(host.watch()):
+        # Nobody needs a relay that only this machine can reach, so its limits are not worth a wait.
+        start = start_host if config.listen.is_loopback and not config.announce else start_peer
+        async with start(config) as host, alongside(host.watch()):
             network = Network(host, run, Traffic())
             network.ticket = self._identity.sign(Ticket(peer=run, name="coordinator", expires=2.0**53))
             try:

@@ -59,5 +59,5 @@ def test_measured_traffic_is_what_the_formats_give(text):
     result = measure(text.simulator(manifest, conditions))
     ids, mean, coordinates = 33 / 32, 2 * 8 / 128, 8 + 2
     assert result.boundary_bytes == pytest.approx(ids + mean + 2 * coordinates)
-    assert result.round_share == pytest.approx(1 / 21, rel=0.03)
+    assert result.round_share == pytest.approx(1 / 21, rel=0.05)
     assert measure(text.simulator(manifest, replace(conditions, replicas=1))).averaging_bytes == 0

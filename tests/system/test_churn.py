@@ -93,19 +93,20 @@ def test_sealed_weights_are_never_drawn_again(start_run, forks):
     cluster = start_run(custody="sealed", checkpoint_s=1)
     cluster.coordinator()
     cluster.workers(2)
-    (holder,) = cluster.of_stage(0)
+    (holder,) = cluster.of_stage(1)
     cluster.wait(lambda: list(holder.folder.glob("runs/*/checkpoints/*/*.safetensors")), "a checkpoint")
     holder.kill()
     cluster.wait(lambda: "no node and no snapshot" in cluster.status().note, "the reason")
 
     needs = [memory_bytes(cluster.manifest, stage, 4) for stage in range(2)]
-    smaller = ["join", "--dir", holder.folder, "--listen", "/ip4/127.0.0.1/tcp/0", "--max-memory", min(needs)]
+    smaller = ["join", "--dir", holder.folder, "--listen", "/ip4/127.0.0.1/tcp/0", "--max-memory", needs[0]]
+    assert needs[0] < needs[1]
     assert "only copy of stage" in forked_swarm(forks, *smaller).stderr
 
     for checkpoint in holder.folder.glob("runs/*/checkpoints"):
         checkpoint.rename(holder.folder / "hidden")
     holder.start()
-    cluster.wait_for_log(holder, "Waiting for a peer that has the weights of stage 0")
+    cluster.wait_for_log(holder, "Waiting for a peer that has the weights of stage 1")
     assert holder.log.count("from the run's seed") == 1 and cluster.status().phase == "paused"
 
     holder.kill()
