@@ -14,7 +14,7 @@ _SLICE_STEPS = 1 / 24
 """One microbatch."""
 
 
-def measure(text: Text, changes: Mapping[str, Any], steps: int = 5) -> dict[str, float]:
+def measure(text: Text, changes: Mapping[str, Any], steps: int = 4) -> dict[str, float]:
     """The three swarms take turns, so that the machine's noise falls on all alike. They train the same tokens."""
     defences = {"none": {"sentinel.enabled": False}, "full": {}, "no_audits": {"sentinel.audits": False}}
     arenas = {

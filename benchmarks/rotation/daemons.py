@@ -19,7 +19,10 @@ from benchmarks.cluster import Cluster, processor_s
 from node.live import Live
 from node.llama.pretrained import Pretrained
 from node.prompts import Vocabulary
+from protocol.epochs import epoch_key
+from protocol.framing import Frame
 from protocol.manifest import RotationConfig
+from protocol.messages.control import AskKeys, Keys
 from protocol.messages.serving import Generate, Sampling
 
 _DEFAULT_S = RotationConfig().interval_s
@@ -36,14 +39,12 @@ class _Totals:
     tokens: int
     processor_s: float
     sent_bytes: int
-    control_bytes: int
 
     @classmethod
     def of(cls, cluster: Cluster) -> "_Totals":
         sent = [peer.totals.sent_bytes for peer in cluster.status().peers]
         tokens = int(cluster.daemons[1].metric("swarm_worker_tokens_total"))
-        control = sum(kinds.get("control", 0) for kinds in sent)
-        return cls(tokens, processor_s(cluster.daemons), sum(sum(kinds.values()) for kinds in sent), control)
+        return cls(tokens, processor_s(cluster.daemons), sum(sum(kinds.values()) for kinds in sent))
 
     def __sub__(self, earlier: "_Totals") -> "_Totals":
         return _Totals(*(a - b for a, b in zip(astuple(self), astuple(earlier), strict=True)))
@@ -62,14 +63,14 @@ def measure_training(data: Sequence[Path], seconds: float) -> dict[str, float]:
         elapsed_s, memory = time.monotonic() - began, list(map(_memory_bytes, swarms))
     still, twin, usual, fast = (each.processor_s / each.tokens for each in spent)
     still_s, scale = fmean([still, twin]), _FAST_S / _DEFAULT_S
-    # The coordinator's answer is no larger than the request, which carries a ticket and a grant.
-    key_bytes = 2 * scale * (spent[3].control_bytes - spent[0].control_bytes)
+    asked, key = AskKeys(stage=1, after=1000), epoch_key(b"", stages=3, stage=1, epoch=1001)
+    key_bytes = len(Frame(asked).head()) + len(Frame(Keys(keys=(key,))).head())
     return {
         "time_overhead": usual / still_s - 1,
         "time_overhead_scaled": scale * (fast / still_s - 1),
         "time_noise": abs(still - twin) / still_s,
-        "bandwidth_overhead": key_bytes / spent[2].sent_bytes,
-        "key_bytes_per_node": key_bytes / elapsed_s * _DEFAULT_S / 2,
+        "bandwidth_overhead": swarms[2].manifest.stages * key_bytes * elapsed_s / _DEFAULT_S / spent[2].sent_bytes,
+        "key_bytes_per_node": key_bytes,
         "memory_overhead": memory[2] / fmean(memory[:2]) - 1,
     }
 

@@ -26,7 +26,7 @@ M = TypeVar("M", bound=Message)
 
 REPORT_S = 1.0
 _HURRIED_REPORT_S = 0.25
-_REPLY_S = 20.0
+REPLY_S = 20.0
 
 
 class Control:
@@ -62,7 +62,7 @@ class Control:
     def report_soon(self) -> None:
         self._wake.set()
 
-    async def ask(self, request: Message, reply: type[M], *, timeout_s: float = _REPLY_S) -> M:
+    async def ask(self, request: Message, reply: type[M], *, timeout_s: float = REPLY_S) -> M:
         with await self._network.open(self._network.run, Lane.CONTROL) as link:
             return await link.ask(request, reply, timeout_s=timeout_s)
 
@@ -104,7 +104,7 @@ class Control:
         news = {"vouched": self._standing.take_vouched(), "blacklist_serial": self._network.barred.serial}
         report = report.model_copy(update=news)
         grant, asked_at = self._network.grant, time.time()
-        directive = await link.ask(Reporting(report=self._identity.sign(report)), Directive, timeout_s=_REPLY_S)
+        directive = await link.ask(Reporting(report=self._identity.sign(report)), Directive, timeout_s=REPLY_S)
         if self._network.grant is not grant:
             # A new stage was granted while this report was under way, so the directive may still name the old one.
             directive = directive.model_copy(update={"grant": self._network.grant})

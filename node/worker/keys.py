@@ -7,14 +7,16 @@ from collections.abc import Callable
 from functools import partial
 
 from node.lifecycle import until
+from node.worker.control import REPLY_S
 from node.worker.engine import Engine
 from node.worker.session import Reconnect, Session
 from protocol.epochs import advance
+from protocol.framing import Lane
 from protocol.messages.control import AskKeys, EpochKey, Keys
 from protocol.replica import Replica
 from protocol.rotation import Turn
 from protocol.snapshot import Snapshot
-from swarm.link import LINK_ERRORS, Refused
+from swarm.link import LINK_ERRORS, Link, Refused
 
 log = logging.getLogger(__name__)
 
@@ -27,21 +29,24 @@ async def follow_rotations(session: Session, stage: int, engine: Engine, on_turn
     def is_behind() -> bool:
         return session.control.online and session.control.directive.epoch > epoch
 
+    on_turn(epoch)
     while True:
-        on_turn(epoch)
         await until(is_behind, poll_s=0.1)
         try:
-            keys = await _ask(session, stage, epoch)
+            # The stream stays open, since a greeting is several times the size of a key.
+            with await session.network.open(session.network.run, Lane.CONTROL) as link:
+                while True:
+                    for key in await _ask(link, stage, epoch):
+                        # For a wide dense model, drawing the transforms takes far longer than folding them in.
+                        turn = await asyncio.to_thread(Turn.from_key, key, session.manifest.wire_width)
+                        await engine.call(partial(_turn, turn))
+                        on_turn(epoch := key.epoch)
+                    await until(is_behind, poll_s=0.1)
         except LINK_ERRORS as error:
             if isinstance(error, Refused) and error.final and error.sanction is None:
                 raise Reconnect("This node has missed too many rotations") from None
             log.debug("No keys: %r", error)
             await asyncio.sleep(_RETRY_S)
-            continue
-        for key in keys:
-            # For a wide dense model, drawing the transforms takes far longer than folding them in.
-            await engine.call(partial(_turn, await asyncio.to_thread(Turn.from_key, key, session.manifest.wire_width)))
-            epoch = key.epoch
 
 
 async def caught_up(session: Session, snapshot: Snapshot) -> Snapshot | None:
@@ -51,7 +56,8 @@ async def caught_up(session: Session, snapshot: Snapshot) -> Snapshot | None:
         if not session.control.online:
             raise ConnectionError("the coordinator is down")
         try:
-            keys += await _ask(session, stage, epoch)
+            with await session.network.open(session.network.run, Lane.CONTROL) as link:
+                keys += await _ask(link, stage, epoch)
         except LINK_ERRORS as error:
             if isinstance(error, Refused) and error.final:
                 return None
@@ -60,8 +66,8 @@ async def caught_up(session: Session, snapshot: Snapshot) -> Snapshot | None:
     return await asyncio.to_thread(advance, session.manifest, snapshot, keys)
 
 
-async def _ask(session: Session, stage: int, epoch: int) -> tuple[EpochKey, ...]:
-    keys = (await session.control.ask(AskKeys(stage=stage, after=epoch), Keys)).keys
+async def _ask(link: Link, stage: int, epoch: int) -> tuple[EpochKey, ...]:
+    keys = (await link.ask(AskKeys(stage=stage, after=epoch), Keys, timeout_s=REPLY_S)).keys
     if not keys:
         raise Refused("the coordinator has not reached that epoch")
     return keys
