@@ -16,6 +16,8 @@ from benchmarks.throughput.turns import READ_S, Contender
 from node.live import Live
 
 _PATIENCE_S = 3600.0
+_LIGHT: dict[str, Any] = {"model.width": 32, "model.layers": 2}
+"""For paced workers, so that the machine is never what holds them back."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Swarms:
     def uneven(self, stage: int, slow_tokens_per_s: float) -> float:
         """Of their sum, what two replicas of `stage` deliver when one is paced to three times the other."""
         paces = (slow_tokens_per_s, 3 * slow_tokens_per_s)
-        with self.cluster({"sentinel.reserve": "first" if stage else "last"}) as cluster:
+        with self.cluster(_LIGHT | {"sentinel.reserve": "first" if stage else "last"}) as cluster:
             cluster.coordinator("--wait-for", "3")
             for pace in paces:
                 cluster.worker("--max-speed", str(pace), invite=cluster.invite("paced", owner=False))
