@@ -55,8 +55,10 @@ def speed_of(marks: Sequence[Mark]) -> float:
 
 
 def tokens_to_loss(marks: Sequence[Mark], target: float) -> float | None:
-    """Between the last evaluation above the target and the first below. None if it was not reached."""
+    """At the first evaluation below the target, or between it and the one before. None if there is none."""
     losses = [(mark.tokens, mark.heldout_loss) for mark in marks if mark.heldout_loss is not None]
+    if losses and losses[0][1] <= target:
+        return losses[0][0]
     for (before, higher), (after, lower) in pairwise(losses):
         if higher > target >= lower:
             return before + (after - before) * (higher - target) / (higher - lower)

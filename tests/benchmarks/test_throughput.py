@@ -56,7 +56,7 @@ def test_a_contenders_clock_stands_still_between_its_turns():
 
 def test_tokens_to_a_loss_lie_between_two_evaluations():
     marks = [Mark(0, 100, 3.0), Mark(0, 150), Mark(0, 200, 2.0), Mark(0, 300, 1.0)]
-    assert [tokens_to_loss(marks, target) for target in (2.5, 1.0, 0.5)] == [150, 300, None]
+    assert [tokens_to_loss(marks, target) for target in (3.5, 2.5, 1.0, 0.5)] == [100, 150, 300, None]
 
 
 def test_the_rivals_take_the_same_steps_as_our_trainer():
