@@ -31,6 +31,7 @@ from hivemind.utils.tensor_descr import BatchTensorDescriptor
 from torch import Tensor
 
 from benchmarks.throughput.dense import TRAINER, Batches, DenseStage, Job, report
+from node.files import write_atomic
 from protocol.manifest import Manifest
 
 
@@ -68,9 +69,7 @@ def serve(job: Job) -> None:
     """The parts of hivemind's `Server`, less the thread that announces experts: with it, its forks can deadlock."""
     backend, dht = _Backend(job.manifest, job.stage), _start_dht(job.ips[job.stage], [])
     ConnectionHandler(dht, {backend.name: backend}, start=True)
-    partial = Path(job.folder, f"{job.stage}.partial")
-    partial.write_text(str(dht.get_visible_maddrs()[0]))
-    partial.rename(partial.with_suffix(""))
+    write_atomic(Path(job.folder, str(job.stage)), str(dht.get_visible_maddrs()[0]).encode())
     Runtime({backend.name: backend}).run()
 
 

@@ -55,9 +55,10 @@ def test_a_share_is_as_late_as_the_conditions_say(text, monkeypatch):
 
 
 def test_measured_traffic_is_what_the_formats_give(text):
-    manifest, conditions = micro(**QUICK, boundary__rank=8, boundary__codec="int8"), Conditions(replicas=2)
+    manifest = micro(**QUICK, boundary__rank=8, boundary__codec="int8", averaging__codec="bf16")
+    conditions = Conditions(replicas=2)
     result = measure(text.simulator(manifest, conditions))
     ids, mean, coordinates = 33 / 32, 2 * 8 / 128, 8 + 2
     assert result.boundary_bytes == pytest.approx(ids + mean + 2 * coordinates)
-    assert result.round_share == pytest.approx(1 / 21, rel=0.05)
+    assert result.round_share == pytest.approx(1 / 21, rel=0.03)
     assert measure(text.simulator(manifest, replace(conditions, replicas=1))).averaging_bytes == 0
