@@ -26,6 +26,9 @@ from swarm.child import tethered
 
 DIAL_TIMEOUT_S = 10.0
 _DHT_TIMEOUT_S = 2.0
+_DHT_BUCKET = 8
+"""A walk asks about this many nodes, and each names as many, so its traffic goes with the square."""
+_DHT_COPIES = 3
 _FAILURES = (ControlFailure, P2PDaemonError, OSError, EOFError)
 
 
@@ -95,6 +98,16 @@ class _Validator(RecordValidatorBase):  # type: ignore[misc]
         return key is not None and DHTID.generate(source=key).to_bytes() == record.key
 
 
+class _Node(DHTNode):  # type: ignore[misc]
+    async def find_nearest_nodes(self, queries: Iterable[int], *, found_callback: Any, **options: Any) -> Any:
+        """The walk before a store. Holders would answer a key with all its claims, so we ask for the id beside it."""
+
+        async def found(beside: int, *nodes: Any) -> None:
+            await found_callback(DHTID(beside ^ 1), *nodes)
+
+        return await super().find_nearest_nodes([DHTID(key ^ 1) for key in queries], found_callback=found, **options)
+
+
 class Dht:
     def __init__(self, node: DHTNode) -> None:
         self._node = node
@@ -144,9 +157,11 @@ class Host:
     async def start_dht(self, rules: DhtRules, *, stores: bool) -> Dht:
         """Only a peer that others can reach should store records."""
         self._daemon.rules = rules
-        node = await DHTNode.create(
+        node = await _Node.create(
             p2p=self._daemon,
             node_id=DHTID.generate(source=self.peer_id),
+            bucket_size=_DHT_BUCKET,
+            num_replicas=_DHT_COPIES,
             client_mode=not stores,
             record_validator=_Validator(rules),
             wait_timeout=_DHT_TIMEOUT_S,

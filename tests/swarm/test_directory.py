@@ -4,7 +4,7 @@ from protocol.credentials import check_claim
 from swarm.announcer import Announcer, Presence
 from swarm.directory import Directory, start_dht
 from tests.support import RUN, claim_for, identity, in_loop, ticket_for
-from tests.swarm.peers import peers
+from tests.swarm.peers import eventually, peers
 
 
 async def directories(networks):
@@ -70,3 +70,20 @@ async def test_a_peer_of_another_run_gets_no_answer_from_the_dht(tmp_path):
         assert not await stranger.enter([networks[1].host.peer_id])
         await stranger.refresh(range(2))
         assert stranger.members() == []
+
+
+@in_loop
+async def test_storing_a_claim_does_not_fetch_the_others(tmp_path):
+    async with peers(tmp_path, 0, 0) as networks:
+        (_, holder), (a, _) = await directories(networks)
+        for index in range(2, 22):
+            signed = identity(index).sign(claim_for(identity(index), 0))
+            member = check_claim(signed, run=RUN.peer_id, now=time.time())
+            assert await holder.store(f"{RUN.peer_id}/stage/0", member.peer, signed.pack(), member.claim.expires)
+        await a.enter([networks[1].host.peer_id])
+        await eventually(lambda: networks[1].traffic.sent_bytes["dht"] > 20 * len(signed.pack()))  # Its hand-over.
+        before = networks[1].traffic.sent_bytes["dht"]
+        await announcer(0, networks[0], a).publish()
+        assert 0 < networks[1].traffic.sent_bytes["dht"] - before < len(signed.pack())
+        await a.refresh([0])
+        assert len(a.members(0)) == 20
