@@ -1,12 +1,12 @@
 """Signed frames. The sender signs what it sent together with what it was answering, so either can be held to it."""
 
-import hashlib
 import struct
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from blake3 import blake3
 from pydantic import Field
 
 from protocol.errors import BadFrame
@@ -67,7 +67,8 @@ class Exhibit:
 
 
 def digest(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()
+    """Every payload is hashed at both ends, and BLAKE3 is several times faster than SHA-256."""
+    return blake3(data).digest()
 
 
 def basis_of(inputs: Sequence[Signed]) -> bytes:
