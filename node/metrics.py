@@ -65,6 +65,8 @@ def _run(status: Status, manifest: Manifest) -> Iterator[Metric]:
     yield _counter("averaging_rounds", "Averaging rounds between two replicas", status.averaging_rounds)
     sent = sum((Counter(peer.totals.sent_bytes) for peer in status.peers), Counter[str]())
     yield _counter("sent_bytes", "Bytes that all workers, past and present, have sent", _by("kind", sent))
+    own = _by("kind", status.coordinator_sent_bytes)
+    yield _counter("coordinator_sent_bytes", "Bytes that the coordinator has sent, less those that it relayed", own)
     yield _gauge("rotation_epoch", "Rotations so far", status.rotations)
     yield _gauge("checkpoint_interval_seconds", "The manifest's checkpoint_s", manifest.checkpoint_s)
     yield _gauge("violation_limit", "The violations at which a peer is sanctioned", manifest.sentinel.violations)

@@ -77,6 +77,8 @@ class Status(Document):
     averaging_rounds: int = 0
     wire_bytes_per_token: float = 0.0
     total_bytes_per_token: float = 0.0
+    coordinator_sent_bytes: dict[str, int] = {}
+    """By kind, since its process started. What it relays is not counted."""
     rotations: int = 0
     largest_custody_share: float = 0.0
     """The largest share of the stages that any volunteer other than the owner has ever held."""

@@ -31,7 +31,6 @@ from swarm.directory import Directory, start_dht
 from swarm.host import HostConfig, HostDied, start_host
 from swarm.network import Network
 from swarm.relay import start_peer
-from swarm.traffic import Traffic
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +95,7 @@ class Coordinator:
         # Nobody needs a relay that only this machine can reach, so its limits are not worth a wait.
         start = start_host if config.listen.is_loopback and not config.announce else start_peer
         async with start(config) as host, alongside(host.watch()):
-            network = Network(host, run, Traffic())
+            network = Network(host, run, office.traffic)
             network.ticket = self._identity.sign(Ticket(peer=run, name="coordinator", expires=2.0**53))
             try:
                 office.sanctions.enforce_on(network)

@@ -6,11 +6,13 @@ from node.coordinator.roster import Roster
 from node.coordinator.sanctions import Sanctions
 from node.coordinator.state import RunState
 from node.run_folder import RunFolder
+from swarm.traffic import Traffic
 
 
 class Office:
     def __init__(self, folder: RunFolder, state: RunState) -> None:
         self.folder, self.identity, self.state = folder, folder.identity(), state
+        self.traffic = Traffic()
         self.backups = Backups(folder, self.identity, state)
         self.roster = Roster(folder, self.identity, state, self.backups.has)
         self.sanctions = Sanctions(folder, self.identity, state)

@@ -16,7 +16,7 @@ _WINDOW_LIMITED = 0.25
 class Overview:
     def __init__(self, office: Office) -> None:
         self._run, self._state, self._roster = office.identity.peer_id, office.state, office.roster
-        self._backups, self._sanctions = office.backups, office.sanctions
+        self._backups, self._sanctions, self._traffic = office.backups, office.sanctions, office.traffic
         self._rates: dict[object, Rate] = defaultdict(Rate)
 
     def status(self) -> Status:
@@ -47,6 +47,7 @@ class Overview:
             averaging_rounds=sum(peer.totals.averaging_rounds for peer in peers) // 2,
             wire_bytes_per_token=pipe_bytes / max(manifest.stages - 1, 1) / tokens,
             total_bytes_per_token=sum(sum(peer.totals.sent_bytes.values()) for peer in peers) / tokens,
+            coordinator_sent_bytes=dict(self._traffic.sent_bytes),
             rotations=state.epoch,
             largest_custody_share=held / manifest.stages,
             flags=state.flags,
