@@ -2,8 +2,11 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Mapping
 from pathlib import Path
+
+Figures = dict[str, float]
 
 
 def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -19,6 +22,13 @@ def parser_for(name: str, description: str | None) -> argparse.ArgumentParser:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
+
+
+def say(figures: Figures) -> Figures:
+    """On stderr and at once, so that a long run that fails late loses nothing."""
+    for name, value in figures.items():
+        print(f"{name}: {value:,.5g}", file=sys.stderr, flush=True)
+    return figures
 
 
 def print_figures(figures: Mapping[str, float], *, as_json: bool) -> None:

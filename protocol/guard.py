@@ -59,6 +59,7 @@ class Guard:
         self.submissions: list[Frame] = []
         self.is_member: Callable[[str], bool] = lambda peer: True
         """Anyone can make a key, so the driver says which ones belong to the run."""
+        self.is_on_probation: Callable[[str], bool] = lambda peer: False
         self.checked = self.refused = 0
         self._config, self._stage, self._random = manifest.sentinel, stage, random.Random(seed)
         self._violations = Violations(FRAME_HALF_LIFE)
@@ -110,7 +111,7 @@ class Guard:
             else:
                 self._extend_streak(watch, flag)
             return False
-        share = _SUSPECT_AUDIT_SHARE if violations > 1.5 else self._config.audit_share
+        share = _SUSPECT_AUDIT_SHARE if violations > 1.5 or self.is_on_probation(peer) else self._config.audit_share
         self._sample(exhibit, 1.0 if reading.may_have_drifted and not watch.grace else share, reading.excess)
         if suspect:
             self.refused += 1

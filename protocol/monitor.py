@@ -35,7 +35,7 @@ _MIN_SPREAD = 0.01
 _RIDGE = 0.03
 _TINY = 1e-30
 _OFFSET = CHECKS.index("offset")
-_OFFSET_DOUBT = 2.75
+_OFFSET_DOUBT = 1.75
 """In IQRs. The text moves a mean more than honest weights do, so an audit can see a drift inside the fence."""
 
 

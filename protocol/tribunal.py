@@ -3,62 +3,34 @@
 A hearing is a generator. It yields the orders that it wants sent, and is given the opinions that came back.
 """
 
-import math
 import random
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass, field
-from statistics import median, median_low
-from typing import Protocol
-
-import numpy as np
+from statistics import median_low
 
 from protocol.blacklist import Action
 from protocol.errors import BadFrame
 from protocol.framing import Frame
 from protocol.identity import Signed
-from protocol.likeness import Values, mismatch
+from protocol.jury import PANEL, Jury, Roll, carries, is_split
 from protocol.manifest import Manifest, SentinelConfig
 from protocol.messages.sentinel import Audit, Opinion, Review, Submit, Verdict
-from protocol.receipts import FRESH_S, Receipt
+from protocol.receipts import FRESH_S, Kind, Receipt
 from protocol.violations import FRAME_HALF_LIFE, SHARE_HALF_LIFE, Violations
+from protocol.yardstick import Tolerances, Yardstick
 
-PANEL = 7
 FRESH_STEPS = 20
 _FRESH_DRIFT_STEPS = 2
 
-_SLIGHT = 1.6
-"""As a multiple of the distance between honest replicas."""
-_GROSS = 0.5
-"""Beyond that distance."""
-_MIN_SLIGHT = 0.25
-_MIN_GROSS = 1.0
-_FAR_OUT = 3.0
-_FIRST_GUESS = 0.7
-_MAX_USUAL = 1.0
-_GROSS_LOSS_ERROR = 0.3
-_DRIFT = 2.5
-"""As a multiple of the offset between honest replicas' mean rows."""
-_MIN_DRIFT = 0.2
 _WELL_INSIDE = 0.5
 _ODD = 0.6
 _NEAR_FENCE = 0.9
 _WELL_OUTSIDE = 1.5
-_HISTORY = 32
+_PROBATION = 24
+_STANDS_OUT = 3.0
+"""As a multiple of the median replica's flags."""
 _REMEMBERED = 4096
-
-
-class Roll(Protocol):
-    @property
-    def steps(self) -> float:
-        """Those that the run's tokens come to for the average node."""
-
-    def voice(self, peer: str) -> str:
-        """Peers with the same one, such as one volunteer's nodes, have one vote between them."""
-
-    def training(self, stage: int) -> list[str]: ...
-
-    def has_held(self, peer: str, stage: int) -> bool: ...
 
 
 @dataclass
@@ -69,9 +41,26 @@ class Dossier:
     grave: Violations = field(default_factory=lambda: Violations(10 * FRAME_HALF_LIFE))
     disputed: Violations = field(default_factory=lambda: Violations(3 * FRAME_HALF_LIFE))
     withheld: Violations = field(default_factory=lambda: Violations(10 * FRAME_HALF_LIFE))
-    shares: Violations = field(default_factory=lambda: Violations(SHARE_HALF_LIFE))
+    shares: Violations = field(default_factory=lambda: Violations(4 * SHARE_HALF_LIFE))
     brought: Violations = field(default_factory=lambda: Violations(10 * FRAME_HALF_LIFE))
     """By accused, kind and accuser."""
+    dissent: Violations = field(default_factory=lambda: Violations(10 * FRAME_HALF_LIFE))
+    """As a juror."""
+    probation: Violations = field(default_factory=lambda: Violations(10 * FRAME_HALF_LIFE))
+    """The audits that it must still pass, after a lie."""
+    stood_out: Violations = field(default_factory=lambda: Violations(FRAME_HALF_LIFE))
+    """Its frames that witnesses found outside their fences, whether or not that was held against it."""
+
+    def note_sound_audit(self, peer: str) -> None:
+        """An honest gradient is far off once in some thousands, so passing probation halves what audits proved."""
+        before = self.probation.of(peer)
+        self.probation.add(peer, -1)
+        if before >= 1 > self.probation.of(peer):
+            self.grave.add(peer, -self.grave.of(peer) / 2)
+
+    def suspects(self) -> list[str]:
+        """Those on probation. Neighbours have more of their frames audited."""
+        return [peer for peer, left in self.probation.counts.items() if left >= 1]
 
     def of(self, peer: str) -> float:
         return self.minor.of(peer) + self.grave.of(peer) + self.shares.of(peer)
@@ -113,7 +102,6 @@ class _Case:
         return self.submit.receipt.signer
 
 
-_Key = tuple[str, str, bytes, int, bool]
 Orders = list[tuple[str, Frame]]
 Hearing = Generator[Orders, Sequence[Opinion | None], Finding]
 
@@ -123,8 +111,9 @@ class Tribunal:
         self.record, config = record, manifest.sentinel
         self._unsettled_steps = 2 * manifest.averaging.parts / manifest.averaging.rounds_per_step
         self._config, self._roll, self._random = config, roll, random.Random(seed)
-        self._honest: defaultdict[tuple[int, str], deque[float]] = defaultdict(lambda: deque(maxlen=_HISTORY))
-        self._heard: OrderedDict[_Key, None] = OrderedDict()
+        self._jury = Jury(roll, record.dissent, self._random)
+        self._yardsticks: dict[tuple[int, Kind], Yardstick] = {}
+        self._heard: OrderedDict[Hashable, None] = OrderedDict()
 
     def sentence(self, peer: str) -> tuple[Action, str] | None:
         """What is to be done with the peer now, and why."""
@@ -161,6 +150,10 @@ class Tribunal:
             order = Review(receipt=submit.receipt, tokens_bytes=submit.tokens_bytes)
             seen = yield from self._review(accuser, accused, receipt, Frame(order, payload), finding)
         finding.verdict = self._rule(_Case(submit, receipt, age_steps), audited, seen)
+        if finding.verdict == "lied" and self._has_settled:
+            self.record.probation.counts[accused] = _PROBATION
+        elif audited == "sound":
+            self.record.note_sound_audit(accused)
         if audited == "sound" and (seen == "outside" or submit.check == "trace"):
             finding.leads = next(o.inputs for o in finding.auditors.values() if o.finding == "measured")[-1:]
         return finding
@@ -188,8 +181,10 @@ class Tribunal:
             record.minor.add(case.receipt.to, 0.5)
             return "baseless"
         if audited == "drifted":
-            self._charge(case, record.grave, 0.5, _FRESH_DRIFT_STEPS)
-            self._charge(case, record.minor, 0.75, _FRESH_DRIFT_STEPS)
+            # An honest node's mean can swing out for a step or two, and a drift stays.
+            if self._is_new((case.accused, audited, int(self._roll.steps / _FRESH_DRIFT_STEPS))):
+                self._charge(case, record.grave, 0.5, _FRESH_DRIFT_STEPS)
+                self._charge(case, record.minor, 0.75, _FRESH_DRIFT_STEPS)
             return "lied"
         if audited == "slight" and seen in ("outside", "odd"):
             self._charge(case, record.grave, 0.25)
@@ -198,13 +193,25 @@ class Tribunal:
         if audited in ("sound", "slight"):
             return "cleared"
         is_share = case.receipt.terms.kind == "share"
-        if seen == "outside" and (is_share or not self._config.audits):
-            self._charge(case, record.shares if is_share else record.minor, 0.5 if is_share else 1)
+        if seen == "outside" and is_share:
+            self._charge(case, record.shares, 0.5)
+            return "upheld"
+        if seen == "outside" and not self._config.audits:
+            if not self._stands_out(case):
+                return "cleared"
+            self._charge(case, record.minor, 1)
             return "upheld"
         if audited == "contested" or (is_flag and seen in ("unheard", "outside")):
             record.disputed.add(case.accused, 1 if is_flag else limit / 2)
             return "disputed"
         return "cleared" if is_flag else "unheard"
+
+    def _stands_out(self, case: _Case) -> bool:
+        """If most of its stage is flagged about as often, the text has changed or they are all passing on a lie."""
+        flags, accused, kind = self.record.stood_out, case.accused, case.receipt.terms.kind
+        flags.add(f"{accused}/{kind}")
+        others = [flags.of(f"{peer}/{kind}") for peer in self._roll.training(case.receipt.stage) if peer != accused]
+        return flags.of(f"{accused}/{kind}") > _STANDS_OUT * median_low(others or [0.0])
 
     def _charge(self, case: _Case, violations: Violations, amount: float, fresh_steps: int = FRESH_STEPS) -> None:
         """The weights have moved on since an old frame, so one accuser could frame a node by hoarding them."""
@@ -224,68 +231,51 @@ class Tribunal:
     def _audit(
         self, submit: Submit, receipt: Receipt, finding: Finding
     ) -> Generator[Orders, Sequence[Opinion | None], str]:
-        """One replica recomputes the frame. Only if there is doubt about it do the others."""
+        """One replica recomputes the frame. If there is doubt a panel does, and if that is split a larger one."""
         signed, is_odd = submit.receipt, submit.excess >= _WELL_OUTSIDE and not submit.doubtful
-        panel, history = self._panel(receipt.stage, signed.signer), self._honest[receipt.stage, receipt.terms.kind]
-        order = Frame(Audit(receipt=signed, seed=self._random.getrandbits(63)))
-        usual = median(history) if len(history) >= 3 else None
-        for jurors in (panel[:1], panel[1:]):
-            opinions = yield [(juror, order) for juror in jurors]
-            for juror, opinion in zip(jurors, opinions, strict=True):
-                if opinion is not None:
-                    finding.auditors[juror] = self._checked(opinion)
-            near = max(_MIN_SLIGHT, 0 if usual is None else min(_SLIGHT * usual, _GROSS + usual))
-            heard = finding.auditors.values()
-            if heard and not is_odd and all(_is_within(o, near) and o.offset <= _MIN_DRIFT for o in heard):
-                break
-        if not finding.auditors:
+        jurors = self._jury.draw(receipt.stage, signed.signer)
+        yardstick = self._yardsticks.setdefault((receipt.stage, receipt.terms.kind), Yardstick(receipt.terms.kind))
+        order, heard = Frame(Audit(receipt=signed, seed=self._random.getrandbits(63))), finding.auditors.values()
+
+        def ask(some: Sequence[str]) -> Generator[Orders, Sequence[Opinion | None], Tolerances]:
+            opinions = yield from _poll(some, order)
+            finding.auditors |= {juror: self._checked(opinion) for juror, opinion in opinions.items()}
+            return yardstick.tolerances(signed.signer, heard, judge_offset=self._has_settled)
+
+        tolerances = yield from ask(jurors[:1])
+        if is_odd or not any(yardstick.is_ordinary(signed.signer, opinion) for opinion in heard):
+            tolerances = yield from ask(jurors[1:PANEL])
+        if any(is_split(map(test, heard)) for test in tolerances.tests.values()):
+            tolerances = yield from ask(jurors[PANEL:])
+        if not heard:
             return "unheard"
-        measured = [opinion for opinion in finding.auditors.values() if opinion.finding == "measured"]
-        spread = _spread([opinion.sketch for opinion in measured], mismatch)
-        if self._has_settled and (apart := _spread([opinion.centre for opinion in measured], _offset)) is not None:
-            finding.offset_tolerance = max(_MIN_DRIFT, _DRIFT * apart)
-        honest = max(spread or 0.0, usual or 0.0) or _FIRST_GUESS
-        slight, finding.tolerance = max(_MIN_SLIGHT, _SLIGHT * honest), max(_MIN_GROSS, _GROSS + honest)
-        tests: dict[str, Callable[[Opinion], bool]] = {
-            "forged": lambda opinion: opinion.finding == "forged",
-            "withheld": lambda opinion: opinion.finding == "withheld",
-            "far_out": lambda opinion: opinion.finding == "measured" and opinion.distance > _FAR_OUT,
-            "gross": lambda opinion: not _is_within(opinion, finding.tolerance or 0.0),
-            "drifted": lambda opinion: opinion.offset > (finding.offset_tolerance or math.inf),
-            "slight": lambda opinion: not _is_within(opinion, slight),
-        }
-        if measured:
-            history.append(min(measured[0].distance if spread is None else spread, _MAX_USUAL))
+        finding.tolerance, finding.offset_tolerance, tests = tolerances.gross, tolerances.offset, tolerances.tests
+        yardstick.learn(signed.signer, heard)
+        self._jury.note({j: tests["gross"](o) for j, o in finding.auditors.items() if o.finding != "withheld"})
         for outcome, test in tests.items():
-            if _carries(map(test, finding.auditors.values()), 2):
+            if carries(map(test, heard), 2):
                 return outcome
-        if 2 * sum(map(tests["withheld"], finding.auditors.values())) > len(finding.auditors):
+        if carries(map(tests["withheld"], heard), 1):
             return "unheard"
-        if 2 * sum(map(tests["gross"], finding.auditors.values())) > len(finding.auditors):
-            return "contested"
-        return "sound"
+        return "contested" if carries(map(tests["gross"], heard), 1) else "sound"
 
     def _review(
         self, accuser: str, accused: str, receipt: Receipt, order: Frame, finding: Finding
     ) -> Generator[Orders, Sequence[Opinion | None], str]:
         """The accuser's replicas say whether the frame is outside their fences too."""
-        panel = self._panel(receipt.to_stage, accuser, accused)
-        opinions = yield [(juror, order) for juror in panel]
-        finding.witnesses = {j: o.distance for j, o in zip(panel, opinions, strict=True) if o is not None}
-        if _carries((excess < _WELL_INSIDE for excess in finding.witnesses.values()), 2):
+        jurors, excesses = self._jury.draw(receipt.to_stage, accuser, accused), finding.witnesses.values()
+        for some in (jurors[:PANEL], jurors[PANEL:]):
+            opinions = yield from _poll(some, order)
+            finding.witnesses |= {juror: opinion.distance for juror, opinion in opinions.items()}
+            if not any(is_split(excess < line for excess in excesses) for line in (_WELL_INSIDE, _NEAR_FENCE)):
+                break
+        if carries((excess < _WELL_INSIDE for excess in excesses), 2):
             return "inside"
-        if _carries((excess >= _NEAR_FENCE for excess in finding.witnesses.values()), 1):
+        if carries((excess >= _NEAR_FENCE for excess in excesses), 1):
             return "outside"
-        if _carries((excess >= _ODD for excess in finding.witnesses.values()), 2):
+        if carries((excess >= _ODD for excess in excesses), 2):
             return "odd"
-        return "unsure" if finding.witnesses else "unheard"
-
-    def _panel(self, stage: int, *parties: str) -> list[str]:
-        """In an order that nobody can foresee, with one node for each volunteer who is not a party."""
-        voice, jurors = self._roll.voice, list(self._roll.training(stage))
-        self._random.shuffle(jurors)
-        excluded = set(map(voice, parties))
-        return list({voice(peer): peer for peer in jurors if voice(peer) not in excluded}.values())[:PANEL]
+        return "unsure" if excesses else "unheard"
 
     def _checked(self, opinion: Opinion) -> Opinion:
         """Anyone can make a key, so an input counts only if its signer had a place in the run."""
@@ -294,7 +284,7 @@ class Tribunal:
                 return Opinion(finding="forged")
         return opinion
 
-    def _is_new(self, key: _Key) -> bool:
+    def _is_new(self, key: Hashable) -> bool:
         """A refused microbatch is tried again through other nodes, and must not count once for each."""
         if key in self._heard:
             return False
@@ -304,31 +294,13 @@ class Tribunal:
         return True
 
 
+def _poll(jurors: Sequence[str], order: Frame) -> Generator[Orders, Sequence[Opinion | None], dict[str, Opinion]]:
+    opinions = yield [(juror, order) for juror in jurors]
+    return {juror: opinion for juror, opinion in zip(jurors, opinions, strict=True) if opinion is not None}
+
+
 def _stage_of(signed: Signed) -> int:
     try:
         return Receipt.unpack(signed.body).stage
     except BadFrame:
         return -1
-
-
-def _carries(votes: Iterable[bool], quorum: int) -> bool:
-    cast = list(votes)
-    return 2 * sum(cast) > len(cast) and sum(cast) >= quorum
-
-
-def _is_within(opinion: Opinion, tolerance: float) -> bool:
-    return opinion.finding == "measured" and opinion.distance <= tolerance and opinion.loss_error <= _GROSS_LOSS_ERROR
-
-
-def _offset(a: Values, b: Values) -> float:
-    return float(np.sqrt(np.square(a.astype(np.float64) - b).mean()))
-
-
-def _spread(packed: Sequence[bytes], apart: Callable[[Values, Values], float]) -> float | None:
-    """How far apart honest replicas are on this very input: the radius within which most auditors find most others."""
-    size = median_low(map(len, packed)) if packed else 0
-    results = [np.frombuffer(data, "<f4") for data in packed if len(data) == size and size and not size % 4]
-    results = [result for result in results if np.isfinite(result).all()]
-    if len(results) < 2:
-        return None
-    return median_low(sorted(apart(a, b) for b in results)[len(results) // 2] for a in results)

@@ -37,11 +37,14 @@ class Arena(Simulator):
         self.liars: dict[str, Liar] = {}
         self.bans: dict[str, Ban] = {}
         self.verdicts: Counter[str] = Counter()
+        self.recomputations = 0
         self.later_text: Callable[[int], Tokens | None] = lambda sample: None
         self.on_finding: Callable[[Submit, Receipt, Finding], None] = lambda *_: None
         self.tribunal = Tribunal(manifest, self, Dossier(), manifest.seed)
-        self._stage_of = {name: node.replica.stage for name, node in self.nodes.items()}
+        self._stage_of: dict[str, int] = {}
         self._chance, self._forgiven_at = random.Random(manifest.seed), 0.0
+        for node in self.nodes.values():
+            self._brief(node)
 
     def recruit(self, node: Node) -> Liar:
         self.liars[node.name] = Liar(self.manifest, node.replica, self._chance.getrandbits(62))
@@ -69,7 +72,12 @@ class Arena(Simulator):
 
     def _replace(self, node: Node) -> None:
         donor = self._chance.choice([other for other in self.stages[node.replica.stage] if other is not node])
-        self._stage_of[self.replace(node, donor).name] = node.replica.stage
+        self._brief(self.replace(node, donor))
+
+    def _brief(self, node: Node) -> None:
+        self._stage_of[node.name] = node.replica.stage
+        if node.replica.guard is not None:
+            node.replica.guard.is_on_probation = lambda peer: peer in self.tribunal.record.suspects()
 
     def _on_submission(self, node: Node, submission: Frame) -> None:
         submit = submission.message
@@ -111,6 +119,7 @@ class Arena(Simulator):
             return review(juror.replica, message, order.payload)
         guard = self.nodes[message.receipt.signer].replica.guard
         assert guard is not None
+        self.recomputations += 1
         tokens = self.tokens_of(sample_of(receipt)) if receipt.stage == 0 else None
         return audit(juror.replica, message, case_file(guard.notary, message.receipt.signature), tokens)
 

@@ -1,11 +1,12 @@
 """Running the simulated scenarios under each defence, and putting their outcomes as figures and tables."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 
 from benchmarks.byzantine.liar import Attack
-from benchmarks.byzantine.scenarios import CLEAN, SINGLE, Bench, Defence, Outcome, Plan, alone, mixed, nobody
+from benchmarks.byzantine.scenarios import CLEAN, SINGLE, Bench, Cast, Defence, Outcome, Plan, alone, mixed, nobody
+from benchmarks.command import Figures
 from benchmarks.convergence.trials import Text
 
 HARMFUL = 1.01
@@ -13,13 +14,11 @@ HARMFUL = 1.01
 
 _SUFFIXES: dict[Defence, str] = {"full": "", "no_audits": "_no_audits"}
 
-Figures = dict[str, float]
-
 
 def single_attacks(bench: Bench, attacks: Sequence[Attack]) -> Figures:
-    casts = [alone(attack, SINGLE) for attack in attacks]
-    clean, *undefended = bench.attack(SINGLE, "none", [nobody, *casts])
-    defended = {defence: list(bench.attack(SINGLE, defence, casts)) for defence in _SUFFIXES}
+    named = {attack.name: alone(attack, SINGLE) for attack in attacks}
+    defended = {defence: _run(bench, SINGLE, defence, named) for defence in _SUFFIXES}
+    clean, *undefended = _run(bench, SINGLE, "none", {"clean": nobody} | named)
     figures = {"clean_loss": clean.loss}
     _say("| Attack | Loss, undefended | Defended | F1 | Steps to ban | Audits off: loss | F1 | Steps to ban |")
     _say("|---" * 8 + "|")
@@ -45,15 +44,12 @@ def single_attacks(bench: Bench, attacks: Sequence[Attack]) -> Figures:
 
 def mixed_attacks(bench: Bench, plan: Plan, attacks: Sequence[Attack], name: str) -> Figures:
     cast = mixed(plan, attacks)
-    clean, undefended = bench.attack(plan, "none", [nobody, cast])
+    clean, undefended = _run(bench, plan, "none", {"clean": nobody, name: cast})
     figures = {f"loss_ratio_{name}_undefended": undefended.loss / clean.loss}
     for defence, suffix in _SUFFIXES.items():
-        (outcome,) = bench.attack(plan, defence, [cast])
+        (outcome,) = _run(bench, plan, defence, {name: cast})
         figures |= {f"{key}_{name}{suffix}": value for key, value in _figures(outcome, clean).items()}
         figures[f"honest_banned_{name}{suffix}"] = outcome.honest_banned
-        _say(
-            f"{name}, {defence}: of {outcome.liars} liars, these were not banned: {', '.join(outcome.missed) or 'none'}"
-        )
     return figures
 
 
@@ -62,7 +58,18 @@ def clean_runs(bench: Bench, later: Text) -> Figures:
     for defence, suffix in _SUFFIXES.items():
         outcome = bench.clean(CLEAN, defence, later)
         figures |= {f"honest_banned{suffix}": outcome.honest_banned, f"honest_dropped{suffix}": outcome.dropped_share}
+        figures[f"honest_recomputed{suffix}"] = outcome.recomputed_share
     return figures
+
+
+def _run(bench: Bench, plan: Plan, defence: Defence, casts: Mapping[str, Cast]) -> list[Outcome]:
+    """Each is reported as it ends, since all take hours."""
+    outcomes = []
+    for name, outcome in zip(casts, bench.attack(plan, defence, list(casts.values())), strict=True):
+        outcomes.append(outcome)
+        banned = f"banned {len(outcome.steps_to_ban)} of {outcome.liars} liars and {outcome.honest_banned} honest nodes"
+        _say(f"{name}, defence {defence}: loss {outcome.loss:.4f}; {banned}; missed {outcome.missed}")
+    return outcomes
 
 
 def _figures(outcome: Outcome, clean: Outcome) -> Figures:

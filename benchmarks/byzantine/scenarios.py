@@ -57,6 +57,8 @@ class Outcome:
     honest_banned: int
     missed: list[str]
     dropped_share: float
+    recomputed_share: float
+    """Audits, for each microbatch of each stage."""
 
     @property
     def f1(self) -> float:
@@ -148,4 +150,5 @@ def _finish(arena: Arena, began: float) -> Outcome:
         honest_banned=sum(ban.attack is None for ban in arena.bans.values()),
         missed=[liar.attack.name for name, liar in liars.items() if liar.attack and name not in arena.bans],
         dropped_share=arena.dropped_share,
+        recomputed_share=arena.recomputations / max(len(arena.losses) * arena.manifest.stages, 1),
     )

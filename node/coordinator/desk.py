@@ -16,6 +16,7 @@ from protocol.framing import Lane
 from protocol.ledger import MAX_LEASES_PER_PEER
 from protocol.messages.common import Blob, Done, Message
 from protocol.messages.control import (
+    MAX_SUSPECTS,
     AskKeys,
     AskLease,
     AskOrigin,
@@ -178,6 +179,7 @@ class Desk:
             grant=grant,
             allowed=tuple(self._roster.allowed(peer, census)),
             absent=census.absent,
+            suspects=tuple(p for p in self._state.dossier.suspects() if p not in barred.peers)[-MAX_SUSPECTS:],
             epoch=self._state.epoch,
             credited_tokens=self._state.peers[peer].credited * self._state.manifest.microbatch_tokens,
             blacklist=barred.signed if report is None or report.blacklist_serial < barred.serial else None,

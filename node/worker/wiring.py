@@ -35,6 +35,7 @@ class Wiring:
         ]
         if replica.guard is not None:
             replica.guard.is_member = session.directory.may_know
+            replica.guard.is_on_probation = lambda peer: peer in session.control.directive.suspects
         sinks = Sinks(self._send, on_outcome, self._on_bad_frame, self._submit, session.standing.vouched.update)
         self.engine = Engine(session.manifest, replica, sinks, session.settings.limits.tokens_per_s)
         self.hearings = Hearings(session, self._stage, self.engine)

@@ -10,6 +10,7 @@ from protocol.messages.common import Incarnation, Message, Phase, Tallies
 from protocol.record import Addresses, Amount, Count, Measure, PeerId, Record, Sha256, Text
 
 MAX_KEYS = 256
+MAX_SUSPECTS = 64
 MAX_VOUCHED = 128
 
 Counts = Annotated[dict[Annotated[str, Field(pattern=r"^[a-z_-]{1,24}$")], Count], Field(max_length=32)]
@@ -98,6 +99,8 @@ class Directive(Message):
     """The stages that this peer may take."""
     absent: tuple[PeerId, ...]
     """Peers that fell silent so recently that their claims are still in the DHT."""
+    suspects: Annotated[tuple[PeerId, ...], Field(max_length=MAX_SUSPECTS)] = ()
+    """Peers that an audit has lately caught lying, though not often enough for a ban."""
     epoch: Count = 0
     credited_tokens: Count = 0
     """What neighbours have confirmed of this peer's work."""

@@ -18,6 +18,11 @@ INSIDE, ODD, OUTSIDE = (Opinion(finding="measured", distance=excess) for excess 
 WITHHELD = Opinion(finding="withheld")
 
 
+def offset_by(offset, *, apart):
+    centres = [np.full(8, each, "<f4").tobytes() for each in (0, apart)]
+    return [NEAR.model_copy(update={"offset": offset, "centre": centre}) for centre in centres]
+
+
 class Bench:
     """The accused's replicas are auditors, and the accuser's are witnesses."""
 
@@ -26,6 +31,7 @@ class Bench:
     def __init__(self, auditors=(), witnesses=(), *, one_volunteer=False, **config):
         self.opinions = {f"auditor-{i}": opinion for i, opinion in enumerate(auditors)}
         self.opinions |= {f"witness-{i}": opinion for i, opinion in enumerate(witnesses)}
+        self.accused = ACCUSED
         self.one_volunteer, self.numbers = one_volunteer, count()
         self.tribunal = Tribunal(Manifest(sentinel=SentinelConfig(**config)), self, Dossier(), 0)
 
@@ -33,23 +39,35 @@ class Bench:
         return peer.split("-")[0] if self.one_volunteer else peer
 
     def training(self, stage):
-        role, party = [("auditor", ACCUSED.peer_id), ("witness", ACCUSER)][stage]
+        role, party = [("auditor", self.accused.peer_id), ("witness", ACCUSER)][stage]
         return [party, *(peer for peer in self.opinions if peer.startswith(role))]
 
     def has_held(self, peer, stage):
         return True
 
-    def hear(self, times=1, *, check="size", excess=2.0, doubtful=False, number=None, age_steps=0, by=ACCUSER):
+    def hear(
+        self,
+        times=1,
+        *,
+        check="size",
+        excess=2.0,
+        doubtful=False,
+        number=None,
+        age_steps=0,
+        by=ACCUSER,
+        accused=ACCUSED,
+    ):
         for _ in range(times):
             text = (next(self.numbers) if number is None else number).to_bytes(16)
-            terms = Terms(kind="forward", number=0, epoch=0, text=text)
+            terms = Terms(kind="share" if check == "share" else "forward", number=0, epoch=0, text=text, value=1.0)
             receipt = Receipt(run=RUN.peer_id, stage=0, to=by, terms=terms, time=0, basis=b"", payload=b"")
-            submit = Submit(receipt=ACCUSED.sign(receipt), check=check, excess=excess, doubtful=doubtful)
+            submit = Submit(receipt=self.accused.sign(receipt), check=check, excess=excess, doubtful=doubtful)
             hearing = self.tribunal.hear(submit, receipt, b"", age_steps)
             try:
                 orders = next(hearing)
                 while True:
-                    assert all(isinstance(o.message, Audit) == p.startswith("auditor") for p, o in orders)
+                    for peer, order in orders:
+                        assert isinstance(order.message, Audit) == (peer.startswith("auditor") and check != "share")
                     orders = hearing.send([self.opinions[peer] for peer, _ in orders])
             except StopIteration as end:
                 verdict = end.value.verdict
@@ -129,9 +147,85 @@ def test_work_that_auditors_cannot_fetch_is_never_a_reason_to_ban():
     assert bench.sentences()[0] == "quarantine"
 
 
-@pytest.mark.parametrize(("honest", "offset", "sentence"), [(0.05, 0.3, "ban"), (0.05, 0.15, None), (0.2, 0.3, None)])
+@pytest.mark.parametrize(("honest", "offset", "sentence"), [(0.05, 0.3, "ban"), (0.05, 0.14, None), (0.2, 0.3, None)])
 def test_a_mean_that_is_far_off_by_the_auditors_own_measure_convicts_without_witnesses(honest, offset, sentence):
-    centres = [np.full(8, each, "<f4").tobytes() for each in (0, honest)]
-    bench = Bench([NEAR.model_copy(update={"offset": offset, "centre": centre}) for centre in centres])
-    bench.hear(4, check="sample", excess=0.0)
+    bench = Bench(offset_by(offset, apart=honest))
+    for bench.steps in range(100, 108, 2):
+        assert bench.sentences()[0] is None
+        bench.hear(10, check="sample", excess=0.0)
     assert bench.sentences()[0] == sentence
+
+
+def test_auditors_that_chance_to_be_twins_do_not_narrow_the_tolerance():
+    bench = Bench(offset_by(0.3, apart=0.25))
+    bench.hear(check="sample", excess=0.0)
+    bench.accused = identity("another")
+    bench.opinions = Bench(offset_by(0.3, apart=0.01)).opinions
+    assert bench.hear(check="sample", excess=0.0) == "cleared"
+
+
+def test_a_sender_that_is_audited_all_along_its_drift_does_not_widen_its_own_tolerance():
+    bench = Bench()
+    for offset in (0.1, 0.12, 0.14, 0.16):
+        bench.opinions = Bench(offset_by(offset, apart=0.05)).opinions
+        assert bench.hear(5, check="sample", excess=0.0) == ("lied" if offset > 0.15 else "cleared")
+
+
+@pytest.mark.parametrize(
+    ("auditors", "witnesses", "sentences"),
+    [
+        (6 * [NEAR] + 4 * [FAR], [OUTSIDE], [None, None]),
+        (6 * [FAR] + 4 * [NEAR], [INSIDE, INSIDE], ["ban", None]),
+        ([NEAR, NEAR], 6 * [OUTSIDE] + 4 * [INSIDE], [None, None]),
+    ],
+)
+def test_liars_who_chance_to_be_most_of_a_panel_do_not_decide(auditors, witnesses, sentences):
+    bench = Bench(auditors, witnesses)
+    for _ in range(40):
+        bench.tribunal.record.dissent.counts.clear()
+        assert bench.hear() == ("lied" if sentences[0] else "cleared")
+    assert bench.sentences() == sentences
+
+
+def test_a_juror_that_keeps_being_outvoted_is_asked_last_and_not_punished():
+    bench = Bench(4 * [FAR] + 3 * [NEAR])
+    bench.hear(2)
+    assert [bench.hear(check="sample", excess=0.0) for _ in range(20)] == 20 * ["lied"]
+    assert bench.tribunal.sentence("auditor-6") is None
+
+
+def test_one_proven_lie_puts_a_node_on_probation_until_it_has_passed_many_audits():
+    bench = Bench([FAR, FAR])
+    bench.hear()
+    bench.opinions = dict.fromkeys(bench.opinions, NEAR)
+    for audits, suspects in [(23, [ACCUSED.peer_id]), (1, [])]:
+        bench.hear(audits, check="sample", excess=0.0)
+        assert bench.tribunal.record.suspects() == suspects
+
+
+def test_one_who_lies_only_when_off_probation_is_banned_the_third_time():
+    bench = Bench()
+    for sentence in (None, None, "ban"):
+        bench.opinions = Bench([FAR, FAR]).opinions
+        bench.hear()
+        assert bench.sentences()[0] == sentence
+        bench.opinions = Bench([NEAR, NEAR]).opinions
+        bench.hear(24, check="sample", excess=0.0)
+
+
+def test_without_audits_a_node_is_not_blamed_for_what_its_whole_stage_is_flagged_for():
+    bench = Bench([NEAR, NEAR], [OUTSIDE], audits=False)
+    for _ in range(20):
+        for replica in ("auditor-0", "auditor-1"):
+            bench.tribunal.record.stood_out.add(f"{replica}/forward")
+        assert bench.hear() == "cleared"
+    assert bench.hear(50) == "upheld"
+    assert bench.sentences()[0] == "ban"
+
+
+def test_poisoned_averages_add_up_even_when_they_are_eight_steps_apart():
+    bench = Bench([OUTSIDE, OUTSIDE])
+    for _ in range(12):
+        bench.tribunal.record.forgive(8, 4)
+        assert bench.hear(check="share") == "upheld"
+    assert bench.sentences()[0] == "ban"
