@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -188,6 +189,12 @@ class Cluster:
 def processor_s(daemons: Sequence[Daemon]) -> float:
     """That these daemons and their p2pd have used."""
     return sum(sum(process.cpu_times()[:2]) for daemon in daemons for process in daemon.family())
+
+
+def threads_ms(daemon: Daemon) -> Counter[int]:
+    """The processor time that each has used."""
+    threads = daemon.family()[0].threads()
+    return Counter({thread.id: round(1000 * (thread.user_time + thread.system_time)) for thread in threads})
 
 
 def still_running(processes: Sequence[psutil.Process], timeout_s: float = 10) -> list[psutil.Process]:

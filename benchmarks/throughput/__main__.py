@@ -4,10 +4,10 @@ import sys
 from argparse import Namespace
 
 from benchmarks.cluster import ENVIRONMENT
-from benchmarks.command import parser_for, print_figures
+from benchmarks.command import parser_for, print_figures, say
 from benchmarks.forks import ForkServer
 from benchmarks.namespaces import why_unavailable
-from benchmarks.throughput import control, path, report
+from benchmarks.throughput import control, path, replicas, report
 from benchmarks.throughput.links import LINKS
 from benchmarks.throughput.ours import Swarms
 from benchmarks.throughput.race import Race
@@ -25,15 +25,15 @@ def measure(arguments: Namespace, forks: ForkServer) -> dict[str, float]:
     links = [link for name, link in LINKS.items() if name == "loopback" or name in arguments.links]
     if len(links) > 1 and {"speed", "loss", "replicas"} & set(parts) and (missing := why_unavailable()):
         raise SwarmError(f"Shaped links cannot be made here: {missing}. Pass --links loopback to do without.")
-    figures = report.speeds(swarms, rivals, links) if "speed" in parts else {}
+    figures = say(report.speeds(swarms, rivals, links)) if "speed" in parts else {}
     if "loss" in parts:
-        figures |= report.times_to_loss(swarms, rivals, links[-1], arguments.loss, figures)
+        figures |= say(report.times_to_loss(swarms, rivals, links[-1], arguments.loss, figures))
     if "uneven" in parts:
-        figures |= {f"of_sum_stage_{stage}": swarms.uneven(stage, _SLOW_TOKENS_PER_S) for stage in range(2)}
+        figures |= say({f"of_sum_stage_{stage}": swarms.uneven(stage, _SLOW_TOKENS_PER_S) for stage in range(2)})
     if "replicas" in parts:
-        figures |= report.replicas(swarms, links, arguments.tokens)
+        figures |= replicas.measure(swarms, links, arguments.tokens)
     if "path" in parts:
-        figures |= path.measure(swarms)
+        figures |= say(path.measure(swarms))
     if "control" in parts:
         figures |= control.measure(swarms, tuple(sorted(arguments.peers)))
     return figures
@@ -51,7 +51,7 @@ def main() -> None:
         help="for which a contender is timed, and twice that in turns (default: 20)",
     )
     parser.add_argument("--loss", type=float, default=2.1, help="the held-out loss to reach (default: 2.1)")
-    parser.add_argument("--tokens", type=int, default=300_000, help="of a run with replicas (default: 300000)")
+    parser.add_argument("--tokens", type=int, default=400_000, help="of a run with replicas (default: 400000)")
     parser.add_argument("--peers", type=int, nargs="+", default=[4, 16, 32], help="sizes for the control traffic")
     arguments = parser.parse_args()
     try:

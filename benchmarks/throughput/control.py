@@ -4,29 +4,34 @@ import time
 from collections import Counter
 from statistics import fmean
 
-from benchmarks.cluster import Cluster, processor_s
+import psutil
+
+from benchmarks.cluster import Cluster, Daemon, processor_s, threads_ms
+from benchmarks.command import Figures, say
 from benchmarks.throughput.ours import Swarms
 
 KINDS = ("beat", "control", "dht")
-"""Heartbeats, reports to the coordinator, and claims."""
+"""Heartbeats, reports and their answers, and claims."""
 _SETTINGS = {
-    "stages": 4,
+    "stages": 2,
+    "model.layers": 2,
     "model.width": 32,
     "model.heads": 2,
     "model.kv_heads": 2,
     "model.context": 32,
-    "pipeline.tokens_per_step": 512,
+    "pipeline.tokens_per_step": 2048,
     "checkpoint_s": 3600,
 }
-_PACE = ("--max-speed", "64")
-"""A microbatch a second: enough to keep every tally changing."""
+"""In two stages, 32 workers are twice as many as it takes to fill every node's set of neighbours."""
+_PACE = ("--max-speed", "32")
+"""A microbatch in two seconds: enough to keep every tally changing."""
 _JOINING_AT_ONCE = 4
-_SETTLE_S = 15.0
+_SETTLE_S = 10.0
 
 
-def measure(swarms: Swarms, sizes: tuple[int, ...]) -> dict[str, float]:
-    """One swarm grows through the sizes. Rates are bytes a second that a worker sends, less libp2p's own overhead."""
-    figures: dict[str, float] = {}
+def measure(swarms: Swarms, sizes: tuple[int, ...]) -> Figures:
+    """One swarm grows through the sizes."""
+    figures: Figures = {}
     with swarms.cluster(_SETTINGS) as cluster:
         coordinator, workers = cluster.coordinator(), 0
         for size in sizes:
@@ -36,17 +41,27 @@ def measure(swarms: Swarms, sizes: tuple[int, ...]) -> dict[str, float]:
                 workers += count
                 _wait_for_workers(cluster, workers)
             time.sleep(_SETTLE_S)
-            began, before, before_s = time.monotonic(), _sent(cluster), processor_s([coordinator])
-            time.sleep(3 * swarms.race.seconds)
-            elapsed_s = time.monotonic() - began
-            rates = [
-                {k: (sent[k] - before[peer][k]) / elapsed_s for k in KINDS} for peer, sent in _sent(cluster).items()
-            ]
-            figures |= {f"{kind}_bytes_per_s_{size}": fmean(rate[kind] for rate in rates) for kind in KINDS}
-            figures[f"all_control_bytes_per_s_{size}"] = fmean(sum(rate.values()) for rate in rates)
-            figures[f"most_control_bytes_per_s_{size}"] = max(sum(rate.values()) for rate in rates)
-            figures[f"coordinator_cores_{size}"] = (processor_s([coordinator]) - before_s) / elapsed_s
+            watched = _watch(cluster, coordinator, 2 * swarms.race.seconds)
+            figures |= say({f"{name}_{size}": value for name, value in watched.items()})
     return figures
+
+
+def _watch(cluster: Cluster, coordinator: Daemon, seconds: float) -> Figures:
+    """Rates are of bytes sent, less libp2p's own overhead."""
+    began, before = time.monotonic(), _sent(cluster)
+    before_s, before_ms = processor_s([coordinator]), threads_ms(coordinator)
+    busy = psutil.cpu_percent(seconds) / 100
+    after, elapsed_s = _sent(cluster), time.monotonic() - began
+    own, *workers = ({k: (after[peer][k] - sent[k]) / elapsed_s for k in KINDS} for peer, sent in before.items())
+    return {
+        **{f"{kind}_bytes_per_s": fmean(rates[kind] for rates in workers) for kind in KINDS},
+        "all_control_bytes_per_s": fmean(sum(rates.values()) for rates in workers),
+        "most_control_bytes_per_s": max(sum(rates.values()) for rates in workers),
+        **{f"coordinator_{kind}_bytes_per_s": own[kind] for kind in ("control", "dht")},
+        "coordinator_cores": (processor_s([coordinator]) - before_s) / elapsed_s,
+        "coordinator_loop_cores": max((threads_ms(coordinator) - before_ms).values()) / 1000 / elapsed_s,
+        "machine_busy": busy,
+    }
 
 
 def _wait_for_workers(cluster: Cluster, count: int) -> None:
@@ -54,4 +69,9 @@ def _wait_for_workers(cluster: Cluster, count: int) -> None:
 
 
 def _sent(cluster: Cluster) -> dict[str, Counter[str]]:
-    return {peer.id: Counter(peer.totals.sent_bytes) for peer in cluster.status().peers}
+    """The coordinator's come first."""
+    status = cluster.status()
+    if away := [peer.name for peer in status.peers if peer.state != "training"]:
+        raise RuntimeError(f"{', '.join(away)} stopped training. This machine may be too slow for so many workers")
+    workers = {peer.id: Counter(peer.totals.sent_bytes) for peer in status.peers}
+    return {status.run: Counter(status.coordinator_sent_bytes)} | workers

@@ -1,5 +1,7 @@
 """Timing real swarms."""
 
+import json
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -8,14 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cluster import Cluster
+from benchmarks.cluster import SWARM, Cluster
 from benchmarks.forks import ForkServer
 from benchmarks.throughput.links import LinkKind
 from benchmarks.throughput.race import Mark, Race, speed_of, tokens_to_loss
 from benchmarks.throughput.turns import READ_S, Contender
-from node.live import Live
 
-_PATIENCE_S = 3600.0
+_STALL_S = 300.0
 _LIGHT: dict[str, Any] = {"model.width": 32, "model.layers": 2}
 """For paced workers, so that the machine is never what holds them back."""
 
@@ -56,13 +57,11 @@ class Swarms:
             return timed(cluster, self.race.seconds), max(peer.utilisation for peer in cluster.status().peers)
 
     def tokens_to_loss(self, link: LinkKind, target: float, eval_steps: int, most: int) -> float | None:
-        """Training goes on during an evaluation, which therefore counts as of its middle."""
         marks: list[Mark] = []
         with self.training(link) as cluster:
             for goal in range(0, most + 1, eval_steps * cluster.manifest.pipeline.tokens_per_step)[1:]:
-                before = _wait_for_tokens(cluster, goal)
-                loss = Live(cluster.folder).evaluate().loss
-                marks.append(Mark(time.monotonic(), (before + cluster.status().tokens) // 2, loss))
+                as_contender(cluster).wait_for(goal)
+                marks.append(_evaluate(cluster))
                 if (tokens := tokens_to_loss(marks, target)) is not None:
                     return tokens
         return None
@@ -84,9 +83,10 @@ def as_contender(cluster: Cluster) -> Contender:
 
     def read() -> list[list[Mark]]:
         status = cluster.status()
-        if status.phase != "finished" and any(daemon.process.poll() for daemon in cluster.daemons):
-            raise RuntimeError("a daemon has failed:\n" + "\n".join(daemon.log[-3000:] for daemon in cluster.daemons))
         marks.append(Mark(time.monotonic(), status.tokens))
+        stood_s = marks[-1].time - next(mark.time for mark in marks if mark.tokens == status.tokens)
+        if status.phase != "finished" and (stood_s > _STALL_S or any(each.process.poll() for each in cluster.daemons)):
+            raise RuntimeError("the swarm has failed:\n" + "\n".join(daemon.log[-3000:] for daemon in cluster.daemons))
         return [marks]
 
     return Contender(cluster.daemons, read)
@@ -94,7 +94,7 @@ def as_contender(cluster: Cluster) -> Contender:
 
 def timed(cluster: Cluster, seconds: float) -> float:
     """Tokens a second with the machine to itself, once the swarm has taken two steps."""
-    _wait_for_tokens(cluster, 2 * cluster.manifest.pipeline.tokens_per_step)
+    as_contender(cluster).wait_for(2 * cluster.manifest.pipeline.tokens_per_step)
     read, ends_at = as_contender(cluster).read, time.monotonic() + seconds
     while time.monotonic() < ends_at:
         read()
@@ -102,5 +102,9 @@ def timed(cluster: Cluster, seconds: float) -> float:
     return speed_of(*read())
 
 
-def _wait_for_tokens(cluster: Cluster, goal: int) -> int:
-    return cluster.wait(lambda: t if (t := cluster.status().tokens) >= goal else None, "training", _PATIENCE_S)
+def _evaluate(cluster: Cluster) -> Mark:
+    """Training goes on meanwhile, so it counts as of its end, which is to our disadvantage."""
+    argv = [*cluster.daemons[0].machine.prefix, *SWARM, "eval", str(cluster.folder.path), "--json"]
+    loss = json.loads(subprocess.check_output(argv))["val_loss"]
+    (first,) = cluster.of_stage(0)
+    return Mark(time.monotonic(), round(first.metric("swarm_worker_tokens_total")), loss)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.cluster import Daemon, Machine, processor_s, python_with_benchmarks
+from benchmarks.cluster import Machine, processor_s, python_with_benchmarks, threads_ms
 from benchmarks.throughput.ours import Swarms, timed
 from node.cli import main
 from protocol import replica
@@ -73,16 +73,12 @@ def measure(swarms: Swarms) -> dict[str, float]:
             cluster.worker(machine=machine)
         timed(cluster, 2.0)
         middle = cluster.of_stage(1)
-        began, before_s, threads_s = time.monotonic(), processor_s(middle), _threads_s(*middle)
+        began, before_s, before_ms = time.monotonic(), processor_s(middle), threads_ms(*middle)
         speed = timed(cluster, swarms.race.seconds)
         tokens, spent_s = speed * (time.monotonic() - began), processor_s(middle) - before_s
-        busiest_s = max(seconds - threads_s.get(thread, 0) for thread, seconds in _threads_s(*middle).items())
+        busiest_s = max((threads_ms(*middle) - before_ms).values()) / 1000
     return {
         "path_tokens_per_s": speed,
         "path_tokens_per_core_s": tokens / spent_s,
         "path_tokens_per_thread_s": tokens / busiest_s,
     }
-
-
-def _threads_s(daemon: Daemon) -> dict[int, float]:
-    return {thread.id: thread.user_time + thread.system_time for thread in daemon.family()[0].threads()}

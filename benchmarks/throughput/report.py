@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from itertools import product
 
+from benchmarks.command import Figures, say
 from benchmarks.throughput.links import LOCAL, LinkKind
-from benchmarks.throughput.ours import Swarms, as_contender
+from benchmarks.throughput.ours import Swarms
 from benchmarks.throughput.race import Race
 from benchmarks.throughput.rivals import Rivals
 from benchmarks.throughput.turns import Contender, take_turns
-
-Figures = dict[str, float]
 
 _VARIANTS = {"pipelining": ("bf16", "fp32"), "experts": ("8", "16")}
 """Precisions of the wire, and microbatches in flight. Each rival gets the faster on each link."""
@@ -30,7 +29,7 @@ def speeds(swarms: Swarms, rivals: Rivals, links: Sequence[LinkKind]) -> Figures
             rival == "pipelining" and 0 < link.bits_per_s < 16 * swarms.race.manifest.model.width * figures["limit"]
         )
         names = {f"{rival}_{variant}_{link.name}": variant for variant in variants[: 1 if starved else None]}
-        figures |= _say({name: rivals.speed(rival, each, link) for name, each in names.items() if name not in figures})
+        figures |= say({name: rivals.speed(rival, each, link) for name, each in names.items() if name not in figures})
         figures[f"{rival}_{link.name}"] = max(figures[name] for name in names)
     figures["of_limit"] = figures["ours_loopback"] / figures["limit"]
     figures["vs_pipelining_loopback"] = figures["ours_loopback"] / figures["pipelining_loopback"]
@@ -50,7 +49,7 @@ def _in_turns(race: Race, starts: Mapping[str, AbstractContextManager[Contender]
         contenders = {name: stack.enter_context(start) for name, start in starts.items()}
         for contender in contenders.values():
             contender.wait_for(1)
-        return _say(take_turns(contenders, lambda timed_s: timed_s >= 2 * race.seconds))
+        return say(take_turns(contenders, lambda timed_s: timed_s >= 2 * race.seconds))
 
 
 def times_to_loss(swarms: Swarms, rivals: Rivals, link: LinkKind, target: float, known: Figures) -> Figures:
@@ -67,44 +66,3 @@ def times_to_loss(swarms: Swarms, rivals: Rivals, link: LinkKind, target: float,
         timed = [key for key in known if key.rpartition("_")[0] == name]
         figures |= {f"seconds_to_loss_{key}": tokens / known[key] for key in timed}
     return figures
-
-
-def replicas(swarms: Swarms, links: Sequence[LinkKind], tokens: int) -> Figures:
-    """A whole run of two replicas a stage on each link. They take turns until one nears its end.
-
-    The one on loopback averages in bf16, so the others' ratios include what quantising costs.
-    """
-    with ExitStack() as stack:
-        changes: dict[str, object] = {"tokens": tokens, "eval_tokens": 32_768}
-        codecs = {link: {"averaging.codec": "bf16"} if link is LOCAL else {} for link in links}
-        clusters = {link.name: stack.enter_context(swarms.training(link, 2, changes | codecs[link])) for link in links}
-        contenders = {name: as_contender(cluster) for name, cluster in clusters.items()}
-        for contender in contenders.values():
-            contender.wait_for(1)
-
-        def nears_end(_: float) -> bool:
-            return any(cluster.status().tokens > 0.85 * tokens for cluster in clusters.values())
-
-        speeds = take_turns(contenders, nears_end)
-        ends = {name: cluster.wait_for_end(timeout_s=3600) for name, cluster in clusters.items()}
-    figures: Figures = {}
-    for name, end in ends.items():
-        totals, loopback_loss = [peer.totals for peer in end.peers], ends["loopback"].val_loss
-        assert end.val_loss and loopback_loss
-        measured = {
-            "tokens_per_s": speeds[name],
-            "kept": speeds[name] / speeds["loopback"],
-            "loss": end.val_loss,
-            "loss_ratio": end.val_loss / loopback_loss,
-            "total_bytes_per_token": end.total_bytes_per_token,
-            "averaging_bytes_per_token": sum(each.sent_bytes.get("average", 0) for each in totals) / end.tokens,
-            "rounds_per_step": sum(each.averaging_rounds for each in totals) / sum(each.steps for each in totals),
-        }
-        figures |= {f"replicas_{key}_{name}": value for key, value in measured.items()}
-    return figures
-
-
-def _say(speeds: Figures) -> Figures:
-    for name, speed in speeds.items():
-        print(f"{name}: {speed:,.0f} tokens a second", file=sys.stderr, flush=True)
-    return speeds
