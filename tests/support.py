@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 
 import pytest
 import typer
@@ -102,6 +103,10 @@ def require(missing):
 
 def require_programs(*names):
     require(", ".join(f"{name} is not installed" for name in names if not shutil.which(name)))
+
+
+def require_libp2p():
+    require(None if find_spec("libp2p") else "py-libp2p is not installed; it needs libgmp-dev")
 
 
 def parse_command(arguments):

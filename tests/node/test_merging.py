@@ -5,8 +5,8 @@ from node.worker.merging import merged_weights
 from protocol.messages.state import Merge
 from swarm.link import Refused
 from tests.support import in_loop
+from tests.swarm.donors import BLUEPRINT, donate, filled
 from tests.swarm.peers import peers
-from tests.swarm.test_transfer import BLUEPRINT, donate, filled
 
 
 @in_loop

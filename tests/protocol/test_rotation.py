@@ -82,10 +82,16 @@ def test_a_key_holds_only_the_seeds_of_its_own_two_boundaries():
     assert len({first.outgoing, last.incoming, *others}) == 4
 
 
+@pytest.fixture(scope="module")
+def trained_twice():
+    plain = Line()
+    return plain, plain.train(), plain.train()
+
+
 @pytest.mark.parametrize("hop", range(5))
 @pytest.mark.parametrize("stages", [(0,), (1,), (2,), (0, 2), (0, 1, 2)], ids=str)
-def test_any_nodes_may_rotate_twice_at_any_point_of_a_microbatch(stages, hop):
-    plain, line = Line(), Line()
+def test_any_nodes_may_rotate_twice_at_any_point_of_a_microbatch(trained_twice, stages, hop):
+    (plain, first_loss, second_loss), line = trained_twice, Line()
     for stage in range(3):
         line.rotate(stage, 0)
 
@@ -93,8 +99,8 @@ def test_any_nodes_may_rotate_twice_at_any_point_of_a_microbatch(stages, hop):
         for stage in stages if now == hop else ():
             line.rotate(stage, 2)
 
-    assert line.train(rotate_some) == pytest.approx(plain.train(), abs=1e-5)
-    assert line.train() == pytest.approx(plain.train(), abs=1e-4)
+    assert line.train(rotate_some) == pytest.approx(first_loss, abs=1e-5)
+    assert line.train() == pytest.approx(second_loss, abs=1e-4)
     for rotated, still in zip(line.nodes, plain.nodes, strict=True):
         assert (rotated.trainer.optimizer.steps, rotated.pipeline.retries) == (2, 0)
         assert_alike(rotated, still, 2e-3)

@@ -3,14 +3,13 @@
 import json
 import shutil
 import socket
-from importlib.util import find_spec
 
 import pytest
 
 from node.invites import CoordinatorAddresses
 from node.stored import load
 from protocol.invite import Invite
-from tests.support import assert_one_clear_line, forked_swarm, patched, require, swarm
+from tests.support import assert_one_clear_line, forked_swarm, patched, require_libp2p, swarm
 
 
 @pytest.fixture
@@ -63,30 +62,29 @@ def test_a_copied_identity_is_refused_and_the_original_trains_on(live, join, for
     live.wait_for_work(worker)
 
 
-def test_an_unreachable_coordinator(start_run, tmp_path):
+def test_an_unreachable_coordinator(start_run, forks, tmp_path):
     cluster = start_run()
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"/ip4/127.0.0.1/tcp/{closed.getsockname()[1]}"
         invite = swarm("invite", cluster.folder.path, "--address", address).stdout
-        result = swarm(
-            "join", "--dir", tmp_path / "a", "--listen", "/ip4/127.0.0.1/tcp/0", env={"SWARM_INVITE": invite}
-        )
+        given = patched(f"import os; os.environ['SWARM_INVITE'] = {invite!r}")
+        result = forked_swarm(forks, "join", "--dir", tmp_path / "a", "--listen", "/ip4/127.0.0.1/tcp/0", command=given)
     assert_one_clear_line(result, f"Cannot reach the coordinator at {address}", "port is open")
 
 
-def test_ports_and_folders_in_use(live, join, tmp_path):
+def test_ports_and_folders_in_use(live, join, forks, tmp_path):
     known = load(CoordinatorAddresses, live.folder.addresses_file)
     invite = live.invite("ada")
-    taken = swarm("join", invite, "--dir", tmp_path / "a", "--listen", known.addresses[0])
+    taken = forked_swarm(forks, "join", invite, "--dir", tmp_path / "a", "--listen", known.addresses[0])
     assert_one_clear_line(taken, f"Port {known.port}", "in use", "--listen")
     assert_one_clear_line(join(invite, tmp_path / "a", "--http", known.http.split("/")[2]), "in use", "--http")
-    assert_one_clear_line(swarm("coordinator", live.folder.path), "already running")
-    assert_one_clear_line(swarm("local", "--dir", live.folder.path), "already running")
+    assert_one_clear_line(forked_swarm(forks, "coordinator", live.folder.path), "already running")
+    assert_one_clear_line(forked_swarm(forks, "local", "--dir", live.folder.path), "already running")
 
 
 def test_py_libp2p_probes_a_coordinator_and_a_worker(live):
-    require(None if find_spec("libp2p") else "py-libp2p is not installed; it needs libgmp-dev")
+    require_libp2p()
     (worker,) = live.workers(1)
     run, peer = live.status().run, live.peer(worker)
     address = load(CoordinatorAddresses, live.folder.addresses_file).addresses[0]

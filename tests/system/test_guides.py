@@ -11,7 +11,7 @@ import pytest
 from benchmarks.cluster import SWARM, Daemon
 from node.invites import coordinator_addresses
 from node.run_folder import RunFolder
-from tests.support import MICRO, as_settings, forked_swarm, parse_command, require, swarm
+from tests.support import MICRO, as_settings, forked_swarm, parse_command, require_libp2p, swarm
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -107,7 +107,7 @@ class Reader:
 
 
 def test_a_reader_can_follow_the_readme_and_the_guides(start_run, forks, tmp_path, monkeypatch):
-    require(None if find_spec("libp2p") else "py-libp2p is not installed; it needs libgmp-dev")
+    require_libp2p()
     monkeypatch.chdir(tmp_path)
     Path("my-text").mkdir()
     Path("my-text/story.txt").write_text("Once upon a time, the quick brown fox jumped over the lazy dog.\n" * 2000)

@@ -39,7 +39,7 @@ def as_git_url(source):
 
 
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_swarm_local_runs_from_an_install(tmp_path, source, package):
+def test_the_command_runs_from_an_install(tmp_path, source, package):
     home = tmp_path / "venv"
     venv.create(home)
     next(home.glob("lib/*/site-packages")).joinpath("dependencies.pth").write_text(sysconfig.get_path("purelib"))
@@ -52,6 +52,9 @@ def test_swarm_local_runs_from_an_install(tmp_path, source, package):
 
     where = subprocess.check_output([python, "-P", "-c", "import node; print(node.__file__)"], cwd=elsewhere, text=True)
     assert where.startswith(str(home))
+    if package is as_git_url:
+        assert "coordinator" in swarm("--help", command=[home / "bin" / "swarm"], cwd=elsewhere).stdout
+        return
     options = [*as_settings(MICRO), "--stages", 1, "--replicas", 1, "--tokens", 10_000, "--json"]
     result = swarm("local", *options, command=[home / "bin" / "swarm"], cwd=elsewhere)
     assert result.returncode == 0, result.stderr

@@ -73,11 +73,6 @@ def test_four_workers_train_to_the_budget_and_end_with_one_model(tmp_path):
     status = json.loads(swarm("status", run.path, "--json").stdout)
     assert (status["phase"], status["tokens"], status["val_loss"]) == ("finished", result["tokens"], result["val_loss"])
 
-    longer = run_local(run.path, "--tokens", 150_000)
-    assert longer["tokens"] >= 150_000
-    assert longer["val_loss"] < result["val_loss"]
-    assert {peer["id"] for peer in longer["peers"]} == {peer["id"] for peer in result["peers"]}
-
 
 @pytest.mark.parametrize(
     "changes",
@@ -108,6 +103,15 @@ def test_the_papers_forms_train_in_the_real_daemon(start_run, changes):
     assert status.val_loss < 0.7 * UNTRAINED_LOSS
     assert (status.averaging_rounds > 0) == (replicas > 1)
     assert not list(cluster.folder.snapshots.glob("*/*")), "under sealed custody the owner never holds weights"
+
+    if cluster.manifest.stages == 1:
+        cluster.folder.amend({"tokens": 60_000})
+        for daemon in cluster.daemons:
+            daemon.start()
+            cluster.wait_for_log(daemon, "Listening at", times=2)
+        assert [daemon.process.wait(120) for daemon in cluster.daemons] == [0] * (1 + workers)
+        longer = cluster.status()
+        assert longer.tokens >= 60_000 and longer.val_loss < status.val_loss and len(longer.peers) == workers
 
 
 def test_ctrl_c_saves_and_stops_everything_and_the_run_resumes(tmp_path):

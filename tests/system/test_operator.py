@@ -2,16 +2,15 @@
 
 import json
 import socket
-from importlib.util import find_spec
 
-from tests.support import assert_one_clear_line, forked_swarm, patched, require, swarm
+from tests.support import assert_one_clear_line, forked_swarm, patched, require_libp2p, swarm
 
 WITHOUT_TORCH = patched("import sys; sys.modules['torch'] = sys.modules['hivemind'] = None")
 REASON = "sent [red]junk[/red]\n\x1b[2J" + "é" * 970
 
 
 def test_an_operator_watches_bans_pardons_and_is_revoked(start_run, forks, tmp_path):
-    require(None if find_spec("libp2p") else "py-libp2p is not installed; it needs libgmp-dev")
+    require_libp2p()
     cluster = start_run(stages=1)
     cluster.coordinator()
     run, key = cluster.folder.path, tmp_path / "bob.key"

@@ -8,7 +8,7 @@ from node.corpus.split import Split
 from protocol.errors import SwarmError
 from protocol.shards import MAX_SHARD_TOKENS
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
+seeded = settings(max_examples=100)
 
 
 def split(count: int, context: int, cap: int = 2**20, pieces: int = 1):

@@ -33,7 +33,7 @@ def test_wide_encodings_need_no_mark(text, encoding):
     assert decoded(text.encode(encoding)) == text
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@settings(max_examples=60)
 @given(st.sampled_from(["utf-8", "utf-16", "utf-16-be", "cp1252"]), st.integers(1, 9))
 def test_block_edges_do_not_matter(encoding, size):
     text = "a" * HEAD_BYTES + "\n" + TEXT

@@ -34,7 +34,7 @@ def definitions(prose, byte_level_json):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "bert"])
-@settings(derandomize=True, database=None, deadline=None, max_examples=15)
+@settings(max_examples=15)
 @given(start=st.integers(0, 50_000), size=st.integers(1, 900))
 def test_chunks_give_the_ids_of_the_whole_document(definitions, prose, kind, start, size):
     text = prose[start : start + 4000]
