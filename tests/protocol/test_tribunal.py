@@ -45,18 +45,7 @@ class Bench:
     def has_held(self, peer, stage):
         return True
 
-    def hear(
-        self,
-        times=1,
-        *,
-        check="size",
-        excess=2.0,
-        doubtful=False,
-        number=None,
-        age_steps=0,
-        by=ACCUSER,
-        accused=ACCUSED,
-    ):
+    def hear(self, times=1, *, check="size", excess=2.0, doubtful=False, number=None, age_steps=0, by=ACCUSER):
         for _ in range(times):
             text = (next(self.numbers) if number is None else number).to_bytes(16)
             terms = Terms(kind="share" if check == "share" else "forward", number=0, epoch=0, text=text, value=1.0)
