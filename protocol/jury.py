@@ -50,6 +50,8 @@ def carries(votes: Iterable[bool], quorum: int) -> bool:
     return 2 * sum(cast) > len(cast) and sum(cast) >= quorum
 
 
-def is_split(votes: Iterable[bool]) -> bool:
+def is_undecided(votes: Iterable[bool]) -> bool:
+    """Two or more dissent, or too few have answered to be most of a panel."""
     cast = list(votes)
-    return 2 <= sum(cast) <= len(cast) - 2
+    fewer, more = sorted((sum(cast), len(cast) - sum(cast)))
+    return fewer >= 2 or 2 * more < PANEL

@@ -13,7 +13,7 @@ from protocol.blacklist import Action
 from protocol.errors import BadFrame
 from protocol.framing import Frame
 from protocol.identity import Signed
-from protocol.jury import PANEL, Jury, Roll, carries, is_split
+from protocol.jury import PANEL, Jury, Roll, carries, is_undecided
 from protocol.manifest import Manifest, SentinelConfig
 from protocol.messages.sentinel import Audit, Opinion, Review, Submit, Verdict
 from protocol.receipts import FRESH_S, Kind, Receipt
@@ -52,7 +52,7 @@ class Dossier:
     """Its frames that witnesses found outside their fences, whether or not that was held against it."""
 
     def note_sound_audit(self, peer: str) -> None:
-        """An honest gradient is far off once in some thousands, so passing probation halves what audits proved."""
+        """An honest gradient can be far off on a rare input, so passing probation halves what audits proved."""
         before = self.probation.of(peer)
         self.probation.add(peer, -1)
         if before >= 1 > self.probation.of(peer):
@@ -152,7 +152,7 @@ class Tribunal:
         finding.verdict = self._rule(_Case(submit, receipt, age_steps), audited, seen)
         if finding.verdict == "lied" and self._has_settled:
             self.record.probation.counts[accused] = _PROBATION
-        elif audited == "sound":
+        elif audited == "sound" and self._roll.voice(accuser) != self._roll.voice(accused):
             self.record.note_sound_audit(accused)
         if audited == "sound" and (seen == "outside" or submit.check == "trace"):
             finding.leads = next(o.inputs for o in finding.auditors.values() if o.finding == "measured")[-1:]
@@ -182,9 +182,10 @@ class Tribunal:
             return "baseless"
         if audited == "drifted":
             # An honest node's mean can swing out for a step or two, and a drift stays.
-            if self._is_new((case.accused, audited, int(self._roll.steps / _FRESH_DRIFT_STEPS))):
-                self._charge(case, record.grave, 0.5, _FRESH_DRIFT_STEPS)
-                self._charge(case, record.minor, 0.75, _FRESH_DRIFT_STEPS)
+            if not self._is_new((case.accused, audited, (self._roll.steps - case.age_steps) // _FRESH_DRIFT_STEPS)):
+                return "unheard"
+            self._charge(case, record.grave, 0.5, _FRESH_DRIFT_STEPS)
+            self._charge(case, record.minor, 0.75, _FRESH_DRIFT_STEPS)
             return "lied"
         if audited == "slight" and seen in ("outside", "odd"):
             self._charge(case, record.grave, 0.25)
@@ -210,7 +211,7 @@ class Tribunal:
         """If most of its stage is flagged about as often, the text has changed or they are all passing on a lie."""
         flags, accused, kind = self.record.stood_out, case.accused, case.receipt.terms.kind
         flags.add(f"{accused}/{kind}")
-        others = [flags.of(f"{peer}/{kind}") for peer in self._roll.training(case.receipt.stage) if peer != accused]
+        others = [flags.of(f"{peer}/{kind}") for peer in self._jury.draw(case.receipt.stage, accused)]
         return flags.of(f"{accused}/{kind}") > _STANDS_OUT * median_low(others or [0.0])
 
     def _charge(self, case: _Case, violations: Violations, amount: float, fresh_steps: int = FRESH_STEPS) -> None:
@@ -245,19 +246,19 @@ class Tribunal:
         tolerances = yield from ask(jurors[:1])
         if is_odd or not any(yardstick.is_ordinary(signed.signer, opinion) for opinion in heard):
             tolerances = yield from ask(jurors[1:PANEL])
-        if any(is_split(map(test, heard)) for test in tolerances.tests.values()):
-            tolerances = yield from ask(jurors[PANEL:])
-        if not heard:
-            return "unheard"
+            if any(is_undecided(map(test, _informed(finding).values())) for test in tolerances.tests.values()):
+                tolerances = yield from ask(jurors[PANEL:])
+        withheld = [opinion.finding == "withheld" for opinion in heard]
+        if not heard or carries(withheld, 1):
+            return "withheld" if carries(withheld, 2) else "unheard"
         finding.tolerance, finding.offset_tolerance, tests = tolerances.gross, tolerances.offset, tolerances.tests
         yardstick.learn(signed.signer, heard)
-        self._jury.note({j: tests["gross"](o) for j, o in finding.auditors.items() if o.finding != "withheld"})
+        informed = _informed(finding)
+        self._jury.note({juror: tests["gross"](opinion) for juror, opinion in informed.items()})
         for outcome, test in tests.items():
-            if carries(map(test, heard), 2):
+            if carries(map(test, informed.values()), 2):
                 return outcome
-        if carries(map(tests["withheld"], heard), 1):
-            return "unheard"
-        return "contested" if carries(map(tests["gross"], heard), 1) else "sound"
+        return "contested" if carries(map(tests["gross"], informed.values()), 1) else "sound"
 
     def _review(
         self, accuser: str, accused: str, receipt: Receipt, order: Frame, finding: Finding
@@ -267,7 +268,7 @@ class Tribunal:
         for some in (jurors[:PANEL], jurors[PANEL:]):
             opinions = yield from _poll(some, order)
             finding.witnesses |= {juror: opinion.distance for juror, opinion in opinions.items()}
-            if not any(is_split(excess < line for excess in excesses) for line in (_WELL_INSIDE, _NEAR_FENCE)):
+            if not any(is_undecided(excess < line for excess in excesses) for line in (_WELL_INSIDE, _NEAR_FENCE)):
                 break
         if carries((excess < _WELL_INSIDE for excess in excesses), 2):
             return "inside"
@@ -297,6 +298,11 @@ class Tribunal:
 def _poll(jurors: Sequence[str], order: Frame) -> Generator[Orders, Sequence[Opinion | None], dict[str, Opinion]]:
     opinions = yield [(juror, order) for juror in jurors]
     return {juror: opinion for juror, opinion in zip(jurors, opinions, strict=True) if opinion is not None}
+
+
+def _informed(finding: Finding) -> dict[str, Opinion]:
+    """An auditor that could not fetch the frame has no vote on it, since slow is never dishonest."""
+    return {juror: opinion for juror, opinion in finding.auditors.items() if opinion.finding != "withheld"}
 
 
 def _stage_of(signed: Signed) -> int:

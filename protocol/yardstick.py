@@ -22,12 +22,13 @@ _FIRST_GUESS = 0.7
 _MAX_USUAL = 1.0
 _GROSS_LOSS_ERROR = 0.3
 _DRIFT = 2.5
-"""As a multiple of the offset between honest replicas' mean rows."""
+"""As a multiple of the offset between the auditors' mean rows."""
 _MIN_DRIFT = {"forward": 0.15, "backward": 0.2}
 _DISTANCES = 32
+_MAX_USUAL_OFFSET = 0.3
 _SENDERS = 6
 _OVER_OTHERS = 1.75
-"""A drift is also this many times the offset of the other senders' frames."""
+"""A drift is also this many times the honest offset that audits of other senders found."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,9 @@ class Tolerances:
 
     @property
     def tests(self) -> dict[str, Callable[[Opinion], bool]]:
-        """What an auditor may have found, gravest first."""
+        """What an auditor that got the frame may have found, gravest first."""
         return {
             "forged": lambda opinion: opinion.finding == "forged",
-            "withheld": lambda opinion: opinion.finding == "withheld",
             "far_out": lambda opinion: opinion.finding == "measured" and opinion.distance > _FAR_OUT,
             "gross": lambda opinion: not _is_within(opinion, self.gross),
             "drifted": lambda opinion: self.offset is not None and opinion.offset > self.offset,
@@ -77,7 +77,9 @@ class Yardstick:
         distance, offset = _spreads(measured)
         self._distances.append(min(measured[0].distance if distance is None else distance, _MAX_USUAL))
         others = [entry for entry in self._offsets.items() if entry[0] != sender][1 - _SENDERS :]
-        self._offsets = dict(others) | {sender: measured[0].offset if offset is None else offset}
+        self._offsets = dict(others) | {
+            sender: min(measured[0].offset if offset is None else offset, _MAX_USUAL_OFFSET)
+        }
 
     def _least_drift(self, sender: str) -> float:
         others = [offset for peer, offset in self._offsets.items() if peer != sender]

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _MAX_WAITING = 16
 _AT_ONCE = 3
-_RULING_S = 180.0
+_RULING_S = 300.0
 _CASE_S = 20.0
 
 

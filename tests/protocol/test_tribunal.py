@@ -78,6 +78,8 @@ class Bench:
         (Bench([NEAR, NEAR], [OUTSIDE, OUTSIDE]), "cleared", [None, None]),
         (Bench([NEAR, NEAR, FAR], [INSIDE]), "cleared", [None, None]),
         (Bench([FAR], [OUTSIDE, OUTSIDE]), "disputed", [None, None]),
+        (Bench([FAR, WITHHELD], [OUTSIDE, OUTSIDE]), "disputed", [None, None]),
+        (Bench(3 * [FAR, WITHHELD] + 4 * [NEAR], [OUTSIDE]), "cleared", [None, None]),
         (Bench([FAR, FAR], one_volunteer=True), "disputed", [None, None]),
         (Bench([], [OUTSIDE, OUTSIDE]), "disputed", [None, None]),
         (Bench([None, None], [None]), "disputed", [None, None]),
@@ -157,7 +159,7 @@ def test_a_sender_that_is_audited_all_along_its_drift_does_not_widen_its_own_tol
     bench = Bench()
     for offset in (0.1, 0.12, 0.14, 0.16):
         bench.opinions = Bench(offset_by(offset, apart=0.05)).opinions
-        assert bench.hear(5, check="sample", excess=0.0) == ("lied" if offset > 0.15 else "cleared")
+        assert bench.hear(1 if offset > 0.15 else 5, check="sample") == ("lied" if offset > 0.15 else "cleared")
 
 
 @pytest.mark.parametrize(
@@ -165,6 +167,7 @@ def test_a_sender_that_is_audited_all_along_its_drift_does_not_widen_its_own_tol
     [
         (6 * [NEAR] + 4 * [FAR], [OUTSIDE], [None, None]),
         (6 * [FAR] + 4 * [NEAR], [INSIDE, INSIDE], ["ban", None]),
+        (4 * [NEAR] + 2 * [FAR] + 8 * [None], [OUTSIDE], [None, None]),
         ([NEAR, NEAR], 6 * [OUTSIDE] + 4 * [INSIDE], [None, None]),
     ],
 )
