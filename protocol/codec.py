@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,7 +18,7 @@ _LIMIT = 1e37
 """Larger values are sent as this one, so that rounding can never turn a finite value into an infinite one."""
 
 
-def encode(codec: CodecName, values: Tensor, dither: torch.Generator | None = None) -> bytes:
+def encode(codec: CodecName, values: Tensor, dither: np.random.BitGenerator | None = None) -> bytes:
     """Encode values (rows, width). With `dither`, the integer codecs round up or down at random, without bias."""
     values = values.detach().float()
     peaks = values.abs().amax(-1, keepdim=True)
@@ -73,10 +74,10 @@ def is_finite(values: Tensor) -> bool:
     return all(math.isfinite(extreme.item()) for extreme in values.aminmax())
 
 
-def _noise(like: Tensor, dither: torch.Generator) -> Tensor:
-    """Uniform between 0 and 256. Drawing eight values at a time is several times faster than `torch.rand`."""
-    words = torch.empty(-(-like.numel() // 8), dtype=torch.int64, device=like.device)
-    return words.random_(-(2**63), None, generator=dither).view(torch.uint8)[: like.numel()].view(like.shape) + 0.5
+def _noise(like: Tensor, dither: np.random.BitGenerator) -> Tensor:
+    """Uniform between 0 and 256. Raw bytes are many times faster to draw than `torch.rand`."""
+    octets = torch.from_numpy(dither.random_raw(-(-like.numel() // 8)).view(np.uint8))
+    return octets[: like.numel()].view(like.shape).to(like.device, torch.float32).add_(0.5)
 
 
 def _to_bytes(tensor: Tensor) -> bytes:

@@ -1,7 +1,6 @@
 """What crosses a boundary: token ids and coordinates going forward, and the coordinates' gradient coming back."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from protocol.codec import LEVELS, decode, encode, is_finite
@@ -21,7 +20,7 @@ class Payloads:
 
     def __init__(self, manifest: Manifest, seed: int) -> None:
         self._codec = manifest.boundary.codec
-        self._dither = torch.Generator().manual_seed(seed) if manifest.boundary.stochastic_gradients else None
+        self._dither = np.random.SFC64(seed) if manifest.boundary.stochastic_gradients else None
         self._rows, self._context = manifest.pipeline.microbatch_rows, manifest.model.context
         self._vocab, self._width = manifest.model.vocab, manifest.wire_width
         self._dtype = token_dtype(self._vocab)

@@ -20,6 +20,8 @@ from protocol.replica import WORK_SHARE, Replica
 T = TypeVar("T")
 
 _MAX_UNREAD_FRAMES = 64
+_ROOM_BATCH = 16
+"""Waking the event loop for each frame that has been read is dear."""
 _IDLE_S = 0.1
 _SPEED_MEMORY = 64
 """Microbatches over which the node's speed is averaged."""
@@ -68,7 +70,7 @@ class Engine:
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._room = asyncio.Semaphore(_MAX_UNREAD_FRAMES)
         self._ended: asyncio.Future[None] = self._loop.create_future()
-        self._running = True
+        self._running, self._frames_read = True, 0
         self._steps_before, self._rounds_before = replica.trainer.optimizer.steps, replica.averager.rounds
         self._busy_s = self._window_full_s = self._rest_until = 0.0
         self._recent_s = self._recent_microbatches = 0.0
@@ -112,11 +114,17 @@ class Engine:
         self._inbox.put(partial(self._receive, lane, peer, frame, time.monotonic()))
 
     def _receive(self, lane: Lane, peer: str, frame: Frame, arrived_at: float) -> None:
-        self._on_loop(self._room.release)
+        self._frames_read += 1
+        if not self._frames_read % _ROOM_BATCH:
+            self._on_loop(self._make_room)
         try:
             self._replica.receive(lane, peer, frame, arrived_at)
         except BadFrame as error:
             self._on_loop(partial(self._sinks.bad_frame, lane, peer, error.with_traceback(None)))
+
+    def _make_room(self) -> None:
+        for _ in range(_ROOM_BATCH):
+            self._room.release()
 
     def _main(self) -> None:
         try:

@@ -38,7 +38,7 @@ def round_trip(codec, values, dither=None):
 def test_any_finite_row_comes_back_finite_and_within_a_level(codec, array, dithered):
     values = torch.from_numpy(array)
     assert len(encode(codec, values)) == encoded_bytes(codec, *values.shape)
-    decoded = round_trip(codec, values, seeded() if dithered else None).double()
+    decoded = round_trip(codec, values, np.random.SFC64(0) if dithered else None).double()
     expected = (values if codec == "fp32" else values.clamp(-1e37, 1e37)).double()
     bound = expected.abs().amax(-1, keepdim=True).clamp(min=1e-35) * ERRORS[codec] * (1 + dithered)
     assert ((decoded - expected).abs() <= bound).all()
@@ -53,7 +53,7 @@ def test_any_bytes_decode_to_finite_values_or_are_refused(codec, data):
 
 @pytest.mark.parametrize("codec", CODECS)
 def test_zeros_stay_zeros(codec):
-    assert not round_trip(codec, torch.zeros(1000, 7), seeded()).any()
+    assert not round_trip(codec, torch.zeros(1000, 7), np.random.SFC64(0)).any()
 
 
 @pytest.mark.parametrize("codec", CODECS)
@@ -75,7 +75,7 @@ def test_wrong_sizes_and_values_that_are_not_finite_are_refused(codec):
 def test_stochastic_rounding_has_no_bias(codec, levels):
     row = torch.tensor([1.0, -1.0, 0.3 / levels, -0.3 / levels, 2.4 / levels])
     rows = row.expand(20_000, -1)
-    assert (round_trip(codec, rows, seeded()).mean(0) - row).abs().max() < 0.015 / levels
+    assert (round_trip(codec, rows, np.random.SFC64(0)).mean(0) - row).abs().max() < 0.015 / levels
     assert (round_trip(codec, rows).mean(0) - row).abs().max() > 0.25 / levels
 
 
