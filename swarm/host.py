@@ -117,7 +117,8 @@ class Dht:
         return await self._node.protocol.call_ping(PeerID.from_base58(peer)) is not None
 
     async def store(self, key: str, subkey: str, value: bytes, expires: float) -> bool:
-        return bool(await self._node.store(key, value, expires, subkey=subkey))
+        hidden = self._node.protocol.client_mode  # Nobody could read our own copy.
+        return bool(await self._node.store(key, value, expires, subkey=subkey, exclude_self=hidden))
 
     async def fetch(self, keys: Sequence[str], *, quick: bool = False) -> list[bytes]:
         """The values of every subkey under these keys. `quick` takes the first answer, and waits for no frozen peer."""
