@@ -3,7 +3,15 @@
 BEAT_S = 0.5
 MIN_SILENCE_S = 3.0
 MAX_SILENCE_S = 30.0
+REPORT_S = 1.0
+MAX_REPORT_S = 8.0
+_REPORTS_PER_S = 200
 _HALF_LIFE_S = 60.0
+
+
+def report_interval_s(peers: int) -> float:
+    """Longer in a large swarm, so that the coordinator's load stops growing."""
+    return min(max(REPORT_S, peers / _REPORTS_PER_S), MAX_REPORT_S)
 
 
 class Patience:
@@ -23,6 +31,10 @@ class Patience:
         remembered_s = self._longest_s * 0.5 ** (silence_s / _HALF_LIFE_S)
         self._longest_s = max(remembered_s, silence_s if silence_s < MAX_SILENCE_S else 0.0)
         self.heard_at = now
+
+    def expect(self, silence_s: float) -> None:
+        """The peer has been told to keep quiet for this long."""
+        self._longest_s = max(self._longest_s, silence_s)
 
     def excuse(self, now: float) -> None:
         """Start counting afresh, because we were not listening."""

@@ -52,8 +52,8 @@ class Backups:
     async def keep_current(self, network: Network, stage: int, sources: Callable[[int], list[str]]) -> None:
         """The first is taken at once, so that a stage can be restored from the moment it starts."""
         while self.enabled:
-            age_s, peers = self.age_s(stage), sources(stage)
-            if peers and (age_s is None or age_s >= self._manifest.checkpoint_s):
+            age_s = self.age_s(stage)
+            if (age_s is None or age_s >= self._manifest.checkpoint_s) and (peers := sources(stage)):
                 taken = await self.take(network, stage, random.sample(peers, len(peers)))
                 await asyncio.sleep(0 if taken else _RETRY_S)
             else:

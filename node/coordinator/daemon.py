@@ -35,7 +35,6 @@ from swarm.relay import start_peer
 log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 7447
-_STATUS_S = 0.5
 _SAVE_S = 2.0
 _LOG_S = 30.0
 
@@ -150,7 +149,7 @@ class Coordinator:
             if (status.phase, status.note) != summary or now - logged_at >= _LOG_S:
                 summary, logged_at = (status.phase, status.note), now
                 log.info("%s", one_line(status))
-            await asyncio.sleep(_STATUS_S)
+            await asyncio.sleep(self._office.roster.recent_census().report_s / 2)
 
     def _write_records(self, *, with_state: bool) -> Status:
         status = self._overview.status()

@@ -170,6 +170,8 @@ class Desk:
     def _directive(self, peer: str) -> Directive:
         ticket, grant = self._roster.papers(peer)
         report, barred, census = self._roster.report_of(peer), self._network.barred, self._roster.recent_census()
+        if report is not None:
+            self._roster.contacts[peer].patience.expect(census.report_s)
         return Directive(
             phase=self._state.phase,
             time=time.time(),
@@ -182,6 +184,7 @@ class Desk:
             suspects=tuple(p for p in self._state.dossier.suspects() if p not in barred.peers)[-MAX_SUSPECTS:],
             epoch=self._state.epoch,
             credited_tokens=self._state.peers[peer].credited * self._state.manifest.microbatch_tokens,
+            report_s=census.report_s,
             blacklist=barred.signed if report is None or report.blacklist_serial < barred.serial else None,
         )
 

@@ -12,7 +12,7 @@ from node.run_folder import RunFolder
 from protocol.credentials import CLAIM_TTL_S, Grant, Ticket
 from protocol.errors import SwarmError
 from protocol.identity import Identity, Signed
-from protocol.liveness import Patience
+from protocol.liveness import Patience, report_interval_s
 from protocol.messages.control import AskStage, Report, WorkerStats
 from swarm.link import Refused
 
@@ -48,6 +48,7 @@ class Census:
     stranded: set[int]
     held: dict[str, set[int]]
     """The stages that each invite has ever held."""
+    report_s: float
 
 
 class Roster:
@@ -132,7 +133,8 @@ class Roster:
             held[record.invite].update(record.held)
         recent = [peer for peer, contact in self.contacts.items() if contact.patience.heard_at > now - CLAIM_TTL_S]
         absent = [peer for peer in recent if self.report_of(peer) is None]
-        return Census(now, tuple(absent[:64]), set(filter(self.is_stranded, self.empty_stages())), dict(held))
+        stranded = set(filter(self.is_stranded, self.empty_stages()))
+        return Census(now, tuple(absent[:64]), stranded, dict(held), report_interval_s(len(recent)))
 
     def recent_census(self) -> Census:
         """A larger swarm's is kept for longer, so that the work for each report does not grow with the swarm."""

@@ -14,6 +14,7 @@ from protocol.credentials import Ticket
 from protocol.framing import Lane
 from protocol.identity import Identity
 from protocol.invite import Invite
+from protocol.liveness import REPORT_S
 from protocol.messages.common import Message
 from protocol.messages.control import Directive, Reporting
 from protocol.tally import SampleCount
@@ -24,8 +25,7 @@ log = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=Message)
 
-REPORT_S = 1.0
-_HURRIED_REPORT_S = 0.25
+_HURRY = 4
 REPLY_S = 20.0
 
 
@@ -96,7 +96,7 @@ class Control:
                     callback()
             while True:
                 hurried = self.directive.phase == "draining" or self._standing.state == "joining"
-                await nap(self._wake, _HURRIED_REPORT_S if hurried else REPORT_S)
+                await nap(self._wake, self.directive.report_s / (_HURRY if hurried else 1))
                 await self._report(link)
 
     async def _report(self, link: Link, *, gone: bool = False) -> None:

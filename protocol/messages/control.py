@@ -6,6 +6,7 @@ from pydantic import Field
 
 from protocol.credentials import State
 from protocol.identity import Signed, Statement
+from protocol.liveness import MAX_REPORT_S, REPORT_S
 from protocol.messages.common import Incarnation, Message, Phase, Tallies
 from protocol.record import Addresses, Amount, Count, Measure, PeerId, Record, Sha256, Text
 
@@ -104,6 +105,8 @@ class Directive(Message):
     epoch: Count = 0
     credited_tokens: Count = 0
     """What neighbours have confirmed of this peer's work."""
+    report_s: Annotated[float, Field(ge=REPORT_S, le=MAX_REPORT_S)] = REPORT_S
+    """The pause before the next report."""
     blacklist: Signed | None = None
     """Only if the report named an older one."""
 

@@ -1,4 +1,6 @@
-from protocol.liveness import BEAT_S, MAX_SILENCE_S, Patience
+import pytest
+
+from protocol.liveness import BEAT_S, MAX_SILENCE_S, Patience, report_interval_s
 
 
 def after_gaps(gaps):
@@ -24,3 +26,11 @@ def test_a_link_that_stalls_earns_more_time_until_it_recovers():
 def test_patience_has_a_ceiling_and_a_long_absence_earns_none():
     assert after_gaps([25.0])[0].limit_s == MAX_SILENCE_S
     assert after_gaps([3600.0])[0].limit_s == Patience(0.0).limit_s
+
+
+@pytest.mark.parametrize(("peers", "pause_s"), [(2, 1), (200, 1), (1000, 5), (10**6, 8)])
+def test_a_large_swarm_reports_less_often_and_nobody_is_lost_for_that(peers, pause_s):
+    assert report_interval_s(peers) == pause_s
+    patience = Patience(0.0)
+    patience.expect(pause_s)
+    assert not patience.has_run_out(2.9 * pause_s) and patience.has_run_out(3.1 * pause_s)
