@@ -4,6 +4,9 @@ BIN := .venv/bin
 OPERATOR := $(shell gcc -E -include gmp.h -x c /dev/null >/dev/null 2>&1 && echo ,operator)
 INSTALLED := .venv/installed$(if $(OPERATOR),-operator)
 
+# Tests start hundreds of processes, and each would compile our source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run install test lint
 
 run: $(INSTALLED)
@@ -12,7 +15,7 @@ run: $(INSTALLED)
 install: $(INSTALLED)
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -22,5 +25,5 @@ lint: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev$(OPERATOR)]"
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable ".[dev$(OPERATOR)]"
 	touch $@

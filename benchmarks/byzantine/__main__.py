@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument(
         "--seed",
         type=int,
-        default=3,
+        default=4,
         help="the detector was tuned with 0 and the default text, so report on another of each",
     )
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a manifest key")
@@ -47,7 +47,7 @@ def main() -> None:
         figures |= overhead.measure(Text.build(arguments.data, configure("small", {})), changes)
     if "real" in arguments.only:
         with tempfile.TemporaryDirectory() as root:
-            figures |= real.measure(Path(root), arguments.data)
+            figures |= real.measure(Path(root), arguments.data, changes)
     for suffix in ("", "_no_audits"):
         ratios = [figures.get(f"loss_ratio_{part}{suffix}") for part in ("worst", "mixed", "large")]
         if known := [ratio for ratio in ratios if ratio is not None]:

@@ -1,7 +1,7 @@
 """A liar among real daemons: it is flagged, banned and replaced, while the loss keeps falling."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +39,9 @@ def corrupt(after_tokens: int) -> None:
     main()
 
 
-def measure(root: Path, data: Sequence[Path], tokens: int = 400_000) -> dict[str, float]:
+def measure(root: Path, data: Sequence[Path], changes: Mapping[str, Any], tokens: int = 400_000) -> dict[str, float]:
     begins = tokens // 3
-    with Cluster(root, {"stages": STAGES, "tokens": tokens, "eval_s": 0}, data) as cluster:
+    with Cluster(root, {"stages": STAGES, "tokens": tokens, "eval_s": 0, **changes}, data) as cluster:
         cluster.coordinator("--wait-for", str(STAGES * REPLICAS))
         for index in range(STAGES * REPLICAS - 1):
             cluster.worker(invite=cluster.invite(f"honest-{index}", owner=False))

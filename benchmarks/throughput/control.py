@@ -48,7 +48,7 @@ def measure(swarms: Swarms, sizes: tuple[int, ...]) -> Figures:
 
 def _watch(cluster: Cluster, coordinator: Daemon, seconds: float) -> Figures:
     """Rates are of bytes sent, less libp2p's own overhead."""
-    began, before = time.monotonic(), _sent(cluster)
+    began, before, heard = time.monotonic(), _sent(cluster), _hearings(cluster)
     before_s, before_ms = processor_s([coordinator]), threads_ms(coordinator)
     busy = psutil.cpu_percent(seconds) / 100
     after, elapsed_s = _sent(cluster), time.monotonic() - began
@@ -60,12 +60,18 @@ def _watch(cluster: Cluster, coordinator: Daemon, seconds: float) -> Figures:
         **{f"coordinator_{kind}_bytes_per_s": own[kind] for kind in ("control", "dht")},
         "coordinator_cores": (processor_s([coordinator]) - before_s) / elapsed_s,
         "coordinator_loop_cores": max((threads_ms(coordinator) - before_ms).values()) / 1000 / elapsed_s,
+        "hearings_per_s": (_hearings(cluster) - heard) / elapsed_s,
         "machine_busy": busy,
     }
 
 
 def _wait_for_workers(cluster: Cluster, count: int) -> None:
     cluster.wait(lambda: sum(peer.state == "training" for peer in cluster.status().peers) >= count, "workers", 600)
+
+
+def _hearings(cluster: Cluster) -> int:
+    status = cluster.status()
+    return sum(status.audits.values()) + sum(status.flags.values())
 
 
 def _sent(cluster: Cluster) -> dict[str, Counter[str]]:

@@ -6,8 +6,8 @@ from benchmarks.cluster import Cluster
 from benchmarks.namespaces import Internet, why_unavailable
 from tests.support import MICRO, require
 
-PACE = ("--max-speed", "4000")
-"""Far below what a core can do, so that a run neither ends nor starves the machine while a test looks on."""
+PACE = ("--max-speed", "2500")
+"""Below what a core can do, so that a run neither ends nor starves the machine while a test looks on."""
 
 NO_FALSE_FLAGS = {"sentinel.enabled": False}
 """For a test that counts every lost microbatch: monitors drop a few honest ones by design."""

@@ -7,7 +7,7 @@ from benchmarks.cluster import Machine
 from node.checkpoints import CheckpointStore
 from protocol.memory import memory_bytes
 from tests.support import forked_swarm, patched
-from tests.system.conftest import NO_FALSE_FLAGS
+from tests.system.conftest import NO_FALSE_FLAGS, PACE
 
 
 def test_training_goes_on_as_workers_join_freeze_die_and_leave(start_run):
@@ -81,7 +81,7 @@ def test_status_says_when_the_custody_limit_keeps_a_stage_empty(start_run):
     cluster.coordinator()
     invite = cluster.invite("ada", owner=False, uses=2)
     for _ in range(2):
-        cluster.worker("--max-speed", "4000", invite=invite)
+        cluster.worker(*PACE, invite=invite)
     cluster.wait(lambda: len(cluster.of_stage(0)) == 2, "both of one volunteer's nodes to share a stage")
     cluster.wait(lambda: "custody limit (1 per invite)" in cluster.status().note, "the reason")
 

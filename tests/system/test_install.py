@@ -56,6 +56,9 @@ def test_the_command_runs_from_an_install(tmp_path, source, package):
         assert "coordinator" in swarm("--help", command=[home / "bin" / "swarm"], cwd=elsewhere).stdout
         return
     options = [*as_settings(MICRO), "--stages", 1, "--replicas", 1, "--tokens", 10_000, "--json"]
-    result = swarm("local", *options, command=[home / "bin" / "swarm"], cwd=elsewhere)
+    # A lone worker takes a thread for each core, and they would spin while other tests hold the cores.
+    result = swarm(
+        "local", *options, command=[home / "bin" / "swarm"], cwd=elsewhere, env={"OMP_WAIT_POLICY": "passive"}
+    )
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["val_loss"] < 5
