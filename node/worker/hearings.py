@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -11,6 +12,8 @@ from node.worker.session import Session
 from protocol.audit import audit, case_file, review, sample_of
 from protocol.framing import Frame, Lane
 from protocol.layout import max_evidence_bytes
+from protocol.liveness import REPORT_S
+from protocol.messages.control import Directive
 from protocol.messages.sentinel import Audit, Case, GetCase, Opinion, Review, Ruling, Submit
 from protocol.receipts import open_receipt
 from protocol.replica import Replica
@@ -25,6 +28,11 @@ _RULING_S = 300.0
 _CASE_S = 20.0
 
 
+def share_heard(submit: Submit, directive: Directive) -> float:
+    """In a large swarm, routine samples thin out as reports do, or they would swamp the coordinator."""
+    return 1.0 if submit.is_flag or submit.receipt.signer in directive.suspects else REPORT_S / directive.report_s
+
+
 class Hearings:
     def __init__(self, session: Session, stage: int, engine: Engine) -> None:
         self.tokens_of: Callable[[int], Awaitable[Tokens]] | None = None
@@ -35,7 +43,9 @@ class Hearings:
 
     def submit(self, frame: Frame) -> None:
         """The tensor has been dealt with either way, so a case that cannot be heard now is let go."""
-        if self._session.control.online:
+        control = self._session.control
+        assert isinstance(frame.message, Submit)
+        if control.online and random.random() < share_heard(frame.message, control.directive):
             with suppress(asyncio.QueueFull):
                 self._waiting.put_nowait(frame)
 
