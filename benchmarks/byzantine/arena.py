@@ -12,13 +12,14 @@ from benchmarks.byzantine.liar import Attack, Liar
 from benchmarks.convergence.trials import Text
 from benchmarks.simulator import RUN, Conditions, Node, Simulator
 from protocol.audit import audit, case_file, review, sample_of
+from protocol.dossier import Dossier
 from protocol.framing import Frame
 from protocol.manifest import Manifest
 from protocol.messages.sentinel import SKETCH_VALUES, Audit, Opinion, Review, Submit
 from protocol.receipts import Receipt, open_receipt
 from protocol.samples import Sampler
 from protocol.shards import Tokens
-from protocol.tribunal import Dossier, Finding, Tribunal
+from protocol.tribunal import Finding, Tribunal
 
 _HEARING_TIME = 1.0
 """From a flag to its ruling, in microbatches."""
@@ -39,7 +40,6 @@ class Arena(Simulator):
         self.verdicts: Counter[str] = Counter()
         self.recomputations = 0
         self.later_text: Callable[[int], Tokens | None] = lambda sample: None
-        self.on_finding: Callable[[Submit, Receipt, Finding], None] = lambda *_: None
         self.tribunal = Tribunal(manifest, self, Dossier(), manifest.seed)
         self._stage_of: dict[str, int] = {}
         self._chance, self._forgiven_at = random.Random(manifest.seed), 0.0
@@ -100,7 +100,6 @@ class Arena(Simulator):
         except StopIteration as end:
             finding: Finding = end.value
         self.verdicts[f"{'flag' if submit.is_flag else submit.check}_{finding.verdict}"] += 1
-        self.on_finding(submit, receipt, finding)
         if submit.check != "trace" and (guard := self.nodes[receipt.to].replica.guard) is not None:
             guard.ruled(submit, finding.verdict)
         for peer in (accused, receipt.to):

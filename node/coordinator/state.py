@@ -5,12 +5,12 @@ from collections import Counter
 from pydantic import BaseModel, Field
 
 from node.stored import Document
+from protocol.dossier import Dossier
 from protocol.identity import Signed
 from protocol.ledger import Ledger
 from protocol.manifest import Manifest
 from protocol.messages.common import Phase
 from protocol.messages.control import WorkerStats
-from protocol.tribunal import Dossier
 
 
 class PeerRecord(BaseModel):

@@ -5,10 +5,11 @@ from itertools import count
 import numpy as np
 import pytest
 
+from protocol.dossier import Dossier
 from protocol.manifest import Manifest, SentinelConfig
 from protocol.messages.sentinel import SKETCH_VALUES, Audit, Opinion, Submit
 from protocol.receipts import Receipt, Terms
-from protocol.tribunal import Dossier, Tribunal
+from protocol.tribunal import Tribunal
 from tests.support import RUN, identity
 
 ACCUSED, ACCUSER = identity("accused"), identity("accuser").peer_id
