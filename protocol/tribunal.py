@@ -106,7 +106,9 @@ class Tribunal:
             order = Review(receipt=submit.receipt, tokens_bytes=submit.tokens_bytes)
             seen = yield from self._review(accuser, accused, receipt, Frame(order, payload), finding)
         finding.verdict = self._rule(_Case(submit, receipt, age_steps), audited, seen)
-        if finding.verdict == "lied" and self._has_settled:
+        if finding.verdict == "lied" and audited != "forged" and not self._has_settled:
+            finding.verdict = "disputed" if flagged else "unheard"
+        elif finding.verdict == "lied":
             self.record.probation.counts[accused] = _PROBATION
         elif audited == "sound" and self._roll.voice(accuser) != self._roll.voice(accused):
             self.record.note_sound_audit(accused)

@@ -102,8 +102,8 @@ def test_one_lie_bans_only_if_it_is_far_out():
 
 def test_nothing_is_held_against_a_node_until_every_weight_has_been_averaged_twice():
     bench = Bench([FAR, FAR])
-    for bench.steps, sentence in [(41, None), (42, "ban")]:
-        assert bench.hear(12) == "lied"
+    for bench.steps, verdicts, sentence in [(41, ["unheard", "disputed"], None), (42, ["lied", "lied"], "ban")]:
+        assert [bench.hear(6, check=check) for check in ("sample", "size")] == verdicts
         assert bench.sentences()[0] == sentence
 
 
