@@ -51,7 +51,7 @@ def main() -> None:
         help="for which a contender is timed, and twice that in turns (default: 20)",
     )
     parser.add_argument("--loss", type=float, default=2.1, help="the held-out loss to reach (default: 2.1)")
-    parser.add_argument("--tokens", type=int, default=400_000, help="of a run with replicas (default: 400000)")
+    parser.add_argument("--tokens", type=int, default=300_000, help="of a run with replicas (default: 300000)")
     parser.add_argument("--peers", type=int, nargs="+", default=[4, 16, 32], help="sizes for the control traffic")
     arguments = parser.parse_args()
     try:
